@@ -2,16 +2,16 @@
 
     python tests/campaign.py --trials 200 [--seed 0] [--only NUMBER]
 
-A trial passes if the faulty job ends before its deadline with the right status and diagnosis, the
-same command then gives the unbroken run's metrics, and no process or shared memory is left. Lost
-nodes and cut links need the Slurm sandbox, and a full disk needs a mount; each is left out, and
-said to be, where it cannot be had.
+A fault comes while the job starts, while it trains, or while it ends. A trial passes if the job
+ends before its deadline with the right status and diagnosis, the same command then gives the
+unbroken run's metrics, and no process or shared memory is left. Lost nodes and cut links need the
+Slurm sandbox, and a full disk needs a mount; each is left out, and said to be, where it cannot
+be had.
 """
 
 import argparse
 import collections
 import contextlib
-import math
 import random
 import re
 import shutil
@@ -50,16 +50,22 @@ WORKLOADS = {  # each takes 60 steps
     "sparse": "train sparse {table} --valid {table} --min-count 2 --dim 4 --hidden 8 " + NEURAL,
     "user": f"run {PROGRAMS / 'user_loop.py'} {{run}} --portable",
 }
-ENDINGS = {  # the statuses that a fault may end with, and what must be said
-    "SIGKILL": ({137}, "signal 9"),
-    "SIGSTOP": ({3}, r"rank {rank} .*not answering"),
-    "SIGUSR1": ({75}, "and saved"),
-    "SIGUSR2": ({75}, "and saved"),
-    "SIGTERM": ({75}, "and saved"),
-    "exception": ({3}, r"(?s)rank {rank} .*failed.*the injected fault"),
-    "full disk": ({1}, "No space left on device"),
-    "damage": ({75}, "and saved"),
+STEPS = 60
+# About how many guarded calls follow the start of the last step. The user's loop is struck before
+# its last one, since nothing watches a script once its guard has closed.
+LAST_CALLS = {"graph": 62, "xgboost": 30, "lightgbm": 30, "sparse": 42, "user": 13}
+PREEMPTED = 75, r"and saved|stopped by SIG\w+ while loading"
+ENDINGS = {  # the status that a fault must end with, and what must be said
+    "SIGKILL": (137, "signal 9"),
+    "SIGSTOP": (3, r"rank {rank} .*not answering|for the other ranks to exit"),
+    "SIGUSR1": PREEMPTED,
+    "SIGUSR2": PREEMPTED,
+    "SIGTERM": PREEMPTED,
+    "exception": (3, r"(?s)rank {rank} .*failed.*the injected fault"),
+    "full disk": (1, "No space left on device"),
+    "damage": PREEMPTED,
 }
+FATAL = ("SIGKILL", "SIGSTOP", "exception")  # the others may come too late to stop a job
 ON_SLURM = ("lost node", "cut link")
 
 
@@ -70,7 +76,12 @@ class Trial(NamedTuple):
     ranks: int
     rank: int
     step: int
+    calls: int
     ranks_after: int
+
+    @property
+    def moment(self):
+        return {0: "starting", STEPS: "ending"}.get(self.step, "training")
 
 
 class Campaign:
@@ -100,7 +111,11 @@ class Campaign:
         (fault,), ranks = draw.choices(faults, weights), draw.choice([2, 2, 3])
         after = draw.choice([ranks, 1, 1, 2, 3])
         workload, step = draw.choice(list(WORKLOADS)), draw.randrange(7, 35)
-        return Trial(number, workload, fault, ranks, draw.randrange(ranks), step, after)
+        if fault not in ON_SLURM:
+            step = draw.choice([step, step, STEPS, *[0] * (fault != "damage")])
+        most = {0: 15 if workload == "user" else 60, STEPS: LAST_CALLS[workload]}.get(step, 15)
+        rank, calls = draw.randrange(ranks), draw.randrange(most)
+        return Trial(number, workload, fault, ranks, rank, step, calls, after)
 
     def run(self, trial):
         folder = self.root / str(trial.number)
@@ -119,37 +134,33 @@ class Campaign:
         assert read_json(run / "result.json")["status"] == "finished"
         tolerance = 1e-6 if trial.workload in ("xgboost", "lightgbm") else 1e-8
         for found, expected in zip(records(run), self.expected(trial.workload), strict=True):
-            assert (found["step"], list(found["metrics"])) == (
-                expected["step"],
-                list(expected["metrics"]),
-            )
+            assert found["step"] == expected["step"]
+            assert list(found["metrics"]) == list(expected["metrics"])
             for name, value in expected["metrics"].items():
-                assert math.isclose(found["metrics"][name], value, abs_tol=tolerance), (
-                    found,
-                    expected,
-                )
+                assert abs(found["metrics"][name] - value) <= tolerance, (found, expected)
         _assert_nothing_left(folder)
         shutil.rmtree(folder)
 
     def _strike(self, trial, folder, environment):
         run, draw = folder / "disk" / "run", random.Random(trial.number)
         fault = "SIGUSR1" if trial.fault == "damage" else trial.fault
-        moment = fault, trial.rank, trial.step, draw.random() / 50
-        command = python_on(
-            trial.ranks, PROGRAMS / "faulty.py", *moment, *self.words(trial.workload, run)
-        )
+        delay = 0 if trial.moment == "ending" else draw.random() / 50
+        faulty = PROGRAMS / "faulty.py", fault, trial.rank, trial.step, trial.calls, delay
+        command = python_on(trial.ranks, *faulty, *self.words(trial.workload, run))
         if fault == "full disk":
-            command, run = (
-                on_small_disk(command, run.parent, "8m", folder / "copy"),
-                folder / "copy/run",
-            )
+            command = on_small_disk(command, run.parent, "8m", folder / "copy")
+            run = folder / "copy/run"
         # Only a stop needs the deadline: a loaded machine could meet a short one by itself.
         limit = {"HPCTRAIN_TIMEOUT": 15} if fault == "SIGSTOP" else {}
         with Job(command, folder, **environment, **limit) as job:
             ended = job.end(DEADLINE)
-        statuses, words = ENDINGS[trial.fault]
-        assert (folder / "struck").exists() and ended.status in statuses, ended
-        assert len(re.findall(words.format(rank=trial.rank), ended.err)) == 1, ended.err
+        assert (folder / "struck").exists(), ended
+        if ended.status == 0 and trial.moment == "ending" and fault not in FATAL:
+            assert read_json(run / "result.json")["status"] == "finished"
+        else:
+            status, words = ENDINGS[trial.fault]
+            assert ended.status == status, ended
+            assert len(re.findall(words.format(rank=trial.rank), ended.err)) == 1, ended.err
         _assert_nothing_left(folder)
         if trial.fault == "damage":
             newest = run / "checkpoints" / f"step-{saved_steps(run)[-1]:08d}"
@@ -163,15 +174,8 @@ class Campaign:
     def _strike_on_slurm(self, trial, folder, environment):
         cluster, run, node = self.cluster, folder / "disk" / "run", 2 + trial.rank % 2
         cluster.cwd = folder
-        program = [
-            "python",
-            PROGRAMS / "faulty.py",
-            "none",
-            0,
-            0,
-            0,
-            *self.words(trial.workload, run),
-        ]
+        faulty = "python", PROGRAMS / "faulty.py", "none", 0, 0, 0, 0
+        program = *faulty, *self.words(trial.workload, run)
         submit = "python -m hpctrain submit -N 3 --max-restarts 2 --"
         job = cluster.submit(submit, *program, HPCTRAIN_TIMEOUT=15, **environment)
         cluster.wait_until(lambda: step_reached(run) >= 38, job)
@@ -227,7 +231,7 @@ def run_campaign(root, numbers, seed=0, slurm=False, parallel=1):
         outcomes = pool.map(attempt, local)
         with sandbox.started() if remote else contextlib.nullcontext() as campaign.cluster:
             outcomes = [*map(attempt, remote), *outcomes]
-    for field in ("workload", "fault"):
+    for field in ("workload", "fault", "moment"):
         print(dict(collections.Counter(getattr(trial, field) for trial in local + remote)))
     return list(filter(None, outcomes))
 
@@ -239,11 +243,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER")
     parser.add_argument("--parallel", type=int, default=1)
     args, root = parser.parse_args(), Path(tempfile.mkdtemp(prefix="campaign-"))
-    failed = run_campaign(
-        root, args.only or range(args.trials), args.seed, sandbox.can_run(), args.parallel
-    )
-    sys.exit(
-        f"{len(failed)} trials failed; their folders are in {root}"
-        if failed
-        else shutil.rmtree(root)
-    )
+    numbers = args.only or range(args.trials)
+    if failed := run_campaign(root, numbers, args.seed, sandbox.can_run(), args.parallel):
+        sys.exit(f"{len(failed)} trials failed; their folders are in {root}")
+    shutil.rmtree(root)

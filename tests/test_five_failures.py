@@ -43,7 +43,7 @@ with hpctrain.run({str(tmp_path)!r}, keep=9) as run:
 def test_after_a_worker_dies_the_survivors_next_allreduce_works(tmp_path, table):
     words = ["train", "trees", table, "--rounds", 80, "--checkpoint-every", 5, "--out"]
     run_cli(0, *words, tmp_path / "whole").succeeded()
-    faulty = [sys.executable, PROGRAMS / "faulty.py", "SIGKILL", 2, 15, 0, *words, tmp_path / "run"]
+    faulty = [sys.executable, PROGRAMS / "faulty.py", "SIGKILL", 2, 15, 0, 0.001, *words, "run"]
     run_cli(0, "launch", "-n", 3, "--elastic", "--", *faulty, cwd=tmp_path).succeeded()
     assert read_json(tmp_path / "run/result.json")["ranks"] == 2
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "whole"), abs=1e-6)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import hpctrain
 from hpctrain.cluster import launcher, mpi
-from hpctrain.cluster.ending import end_with
+from hpctrain.cluster.ending import end_with, limit_the_exit
 from hpctrain.errors import InputError, JobError
 
 COMMANDS = {
@@ -43,6 +43,7 @@ commands:
 def main(words: Sequence[str] | None = None) -> None:
     if words is None and sys.argv[1:2] != ["run"]:  # a user's script may need its finalizers
         atexit.register(gc.freeze)  # or Python's last collections take a second over torch
+        atexit.register(limit_the_exit)
     words = sys.argv[1:] if words is None else words
     if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may lack a label's letters
         sys.stdout.reconfigure(errors="backslashreplace")

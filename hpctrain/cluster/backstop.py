@@ -73,6 +73,10 @@ class Deadline:
             when = (ctypes.c_long * 4)(0, 0, int(whole), int(fraction * 1e9))
             _timers().timer_settime(handle, 0, when, None)
 
+    def outlive_python(self) -> None:
+        """Keep the message from being freed as the interpreter shuts down."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._message))
+
     def cancel(self) -> None:
         while self._handles:
             _timers().timer_delete(self._handles.pop())

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from hpctrain.cluster import launcher, outcome
 from hpctrain.cluster.backstop import Deadline
-from hpctrain.cluster.mpi import MPI, running_world
+from hpctrain.cluster.mpi import MPI, START_SECONDS, running_world
 from hpctrain.errors import GUARD_STOPPED, JobError
 from hpctrain.text import STREAM_ERRORS, say
 
@@ -78,6 +78,21 @@ def end_job(message: str, status: int, kind: str) -> NoReturn:
     # An ordinary exit flushes the user's files and keeps its status under every launcher.
     Deadline(status).set(_PATIENCE_SECONDS, None)
     raise SystemExit(status)
+
+
+def limit_the_exit() -> None:
+    """MPI_Finalize would wait for ever for a rank that is stopped after its last guarded call."""
+    if (comm := _peers()) is None:
+        return
+    with contextlib.suppress(JobError):  # a bad HPCTRAIN_TIMEOUT has had its message
+        seconds = launcher.seconds_from_environment("HPCTRAIN_TIMEOUT", START_SECONDS)
+        deadline = Deadline(GUARD_STOPPED)
+        deadline.outlive_python()
+        deadline.set(
+            seconds + 2 * comm.rank.bit_length(),
+            f"rank {comm.rank} ({launcher.host()}) has waited {seconds:g} s for the other ranks to "
+            "exit.\nThe job's work is saved. Look for a node that is stopped or cut off.",
+        )
 
 
 def speak(message: str, status: int, kind: str) -> None:

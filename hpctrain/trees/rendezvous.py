@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from hpctrain.training.placement import address_of_rank_0
 from hpctrain.trees.engine import engine_named
 
 _LONGEST_SECONDS = 7 * 86400
+_SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(lambda _: None)
 
 
 class Rendezvous:
@@ -39,9 +41,15 @@ class Rendezvous:
     def join(self) -> None:
         import xgboost
 
-        if self._arguments:
-            with xgboost.config_context(verbosity=0):  # each rank would announce itself
+        # Each rank would announce itself, whatever the verbosity. The callback belongs to the
+        # thread, so putting it back also sends a new thread's warnings through Python.
+        library: Any = xgboost.core._LIB
+        library.XGBRegisterLogCallback(_SILENCE)
+        try:
+            if self._arguments:
                 xgboost.collective.init(**self._arguments)
+        finally:
+            library.XGBRegisterLogCallback(library.callback)
 
     def leave(self) -> None:
         import xgboost

@@ -70,13 +70,15 @@ class XGBoost(Engine):
 
     def _start(self) -> None:
         job, encoding = self._job, self._job.encoding
+        if job.guard.rank or not all(map(len, job.rows.values())):
+            warnings.filterwarnings("ignore", module="xgboost|hpctrain.trees")
         params = {
             "objective": self.objectives[encoding.task],
             "seed": job.seed,
             "seed_per_iteration": True,  # or a resumed run would draw other samples
             "nthread": job.threads,
             "device": job.device,
-            "validate_parameters": job.guard.rank == 0,
+            "validate_parameters": True,
         }
         if encoding.task == "multiclass" or str(job.params.get("objective")).startswith("multi"):
             params["num_class"] = len(encoding.targets.names)
@@ -106,8 +108,6 @@ class XGBoost(Engine):
         model = bytearray(job.model) or None
         self._booster = xgboost.Booster(params, list(self._matrices.values()), model)
         self._rounds = self._booster.num_boosted_rounds()
-        if job.guard.rank or not all(map(len, job.rows.values())):
-            warnings.filterwarnings("ignore", module="xgboost|hpctrain.trees")
 
     def boost(self) -> None:
         self._do(lambda: self._booster.update(self._matrices["train"], self._rounds))

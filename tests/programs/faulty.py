@@ -1,6 +1,7 @@
-"""faulty.py FAULT RANK STEP DELAY WORDS...: do `hpctrain WORDS`, with a fault on one rank.
+"""faulty.py FAULT RANK STEP CALLS DELAY WORDS...: do `hpctrain WORDS`, with a fault on one rank.
 
-A signal or a full disk comes DELAY seconds after the step begins, and so anywhere in the job.
+It comes CALLS guarded calls after step STEP begins (step 0 loads the data), or else as the guard
+closes. With a DELAY in seconds, a signal or a full disk comes that much later, and so anywhere.
 """
 
 import contextlib
@@ -11,36 +12,47 @@ import threading
 from pathlib import Path
 
 from hpctrain.cli.main import main
-from hpctrain.training.run import Run
+from hpctrain.guard.wire import Wire
 
-fault, rank, step, delay, *words = sys.argv[1:]
-sys.argv[1:] = words
-after_boundary = Run._after_boundary
+fault, rank, step, calls, delay, *words = sys.argv[1:]
+sys.argv[1:], calls_left = words, int(calls)
+post, close = Wire._post, Wire.close
 
 
-def strike(run):
+def strike():
     Path("struck").touch()
     if fault == "exception":
         raise ArithmeticError("the injected fault")
     if fault == "full disk":
-        with contextlib.suppress(OSError), (run.folder.parent / "ballast").open("wb", 0) as file:
+        with contextlib.suppress(OSError), Path("disk/ballast").open("wb", 0) as file:
             while True:
                 file.write(bytes(4096))
     elif fault.startswith("SIG"):
         os.kill(os.getpid(), getattr(signal, fault))
 
 
-def faulty(run, flags):
-    global step
-    after_boundary(run, flags)
-    if (run.rank, run.step_number) == (int(rank), int(step)):
-        step = -1
-        if fault == "exception":
-            strike(run)
-        threading.Timer(float(delay), strike, [run]).start()
-    if fault == "none" and run.step_number == 40 and not Path("go").exists():
+def is_due(wire):
+    return calls_left >= 0 and wire._parent.rank == int(rank) and wire._step() >= int(step)
+
+
+def faulty_post(wire, call, sent):
+    global calls_left
+    if call and is_due(wire) and (calls_left := calls_left - 1) < 0:
+        if float(delay) and fault != "exception":
+            threading.Timer(float(delay), strike).start()
+        else:
+            strike()
+    if (fault, call, wire._step()) == ("none", "steps()", 40) and not Path("go").exists():
         threading.Event().wait(2)  # a fault from outside needs the time to come
+    return post(wire, call, sent)
 
 
-Run._after_boundary = faulty
+def faulty_close(wire, error=None):
+    all_came = close(wire, error)
+    if is_due(wire):
+        strike()
+    return all_came
+
+
+Wire._post, Wire.close = faulty_post, faulty_close
 main()
