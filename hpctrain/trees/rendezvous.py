@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,9 +11,6 @@ from hpctrain.guard import Guard
 from hpctrain.guard.activity import ACTIVITY
 from hpctrain.training.placement import address_of_rank_0
 from hpctrain.trees.engine import engine_named
-
-_LONGEST_SECONDS = 7 * 86400
-_SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(lambda _: None)
 
 
 class Rendezvous:
@@ -29,8 +25,7 @@ class Rendezvous:
         self._tracker, self._arguments = None, {}
         if guard.size == 1:
             return
-        # Longer than the guard's deadline, whose diagnosis says more.
-        seconds = int(min(guard._limits.timeout + 60, _LONGEST_SECONDS))
+        seconds = guard._limits.for_a_library(60)
         address = address_of_rank_0(guard)
         if guard.rank == 0:
             self._tracker = RabitTracker(guard.size, address, sortby="task", timeout=seconds)
@@ -41,15 +36,8 @@ class Rendezvous:
     def join(self) -> None:
         import xgboost
 
-        # Each rank would announce itself, whatever the verbosity. The callback belongs to the
-        # thread, so putting it back also sends a new thread's warnings through Python.
-        library: Any = xgboost.core._LIB
-        library.XGBRegisterLogCallback(_SILENCE)
-        try:
-            if self._arguments:
-                xgboost.collective.init(**self._arguments)
-        finally:
-            library.XGBRegisterLogCallback(library.callback)
+        if self._arguments:
+            xgboost.collective.init(**self._arguments)
 
     def leave(self) -> None:
         import xgboost

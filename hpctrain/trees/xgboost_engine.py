@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import queue
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, ClassVar, TypeVar
@@ -70,8 +70,8 @@ class XGBoost(Engine):
 
     def _start(self) -> None:
         job, encoding = self._job, self._job.encoding
-        if job.guard.rank or not all(map(len, job.rows.values())):
-            warnings.filterwarnings("ignore", module="xgboost|hpctrain.trees")
+        if job.guard.rank:
+            _silence_this_thread()
         params = {
             "objective": self.objectives[encoding.task],
             "seed": job.seed,
@@ -122,6 +122,7 @@ class XGBoost(Engine):
     def close(self, failed: bool) -> None:
         if failed:
             self._rendezvous.abandon()
+            self._orders.put((_silence_this_thread, futures.Future()))  # it would warn of that
         else:
             self._do(self._rendezvous.leave)
         self._orders.put(None)
@@ -143,6 +144,15 @@ class XGBoost(Engine):
     def predict(booster: xgboost.Booster, x: Any, encoding: Encoding, threads: int) -> np.ndarray:
         booster.set_param({"nthread": threads})
         return _outputs(booster, xgboost.DMatrix(x, nthread=threads, **_kinds(encoding)), encoding)
+
+
+def _silence_this_thread() -> None:
+    """XGBoost logs some lines whatever the verbosity, through a callback that is the thread's own.
+
+    It is also called as the thread ends, when one in Python would abort the process. So it is
+    strlen: a C function that takes a string and prints nothing.
+    """
+    xgboost.core._LIB.XGBRegisterLogCallback(ctypes.CDLL(None).strlen)
 
 
 def _kinds(encoding: Encoding) -> dict[str, Any]:
