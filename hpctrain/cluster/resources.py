@@ -54,7 +54,7 @@ class MemoryBudget:
         if needed > (left := self.left()):
             raise InputError(
                 f"{what} needs {name_bytes(needed)} on a rank, but only {name_bytes(max(left, 0))} "
-                f"of its {name_bytes(self.limit)} is free ({self.source}).\n{remedy}"
+                f"of its {name_bytes(self.limit)} is available ({self.source}).\n{remedy}"
             )
 
 

@@ -33,7 +33,10 @@ def open_everywhere(guard: Guard, request: Request) -> Source:
 
 def tell_what_was_understood(guard: Guard, source: Source) -> None:
     for note in source.notes if guard.rank == 0 else ():
-        say(note) if note.startswith("warning") else print(note, flush=True)
+        if note.startswith("warning"):
+            say(note)
+        else:
+            print(note, flush=True)
 
 
 def import_once(guard: Guard, request: Request, out: Path, is_in_use: bool) -> None:

@@ -25,12 +25,12 @@ from hpctrain.graph.settings import PartitionSettings
 from hpctrain.graph.sources.source import Source
 from hpctrain.graph.structure import cut_structure
 from hpctrain.guard import Guard
+from hpctrain.guard.limits import BULK_SECONDS
 from hpctrain.numerics import keyed
 from hpctrain.readers.shares import is_turn_of
 from hpctrain.training import agreement
 from hpctrain.training.lock import Lock
 
-_LONG_SECONDS = 12 * 3600.0
 _CHUNK_VALUES = 1 << 22
 
 
@@ -90,13 +90,13 @@ def _write(
     parts, scratch = settings.num_parts or guard.size, folder / "scratch"
     assignment, facts = None, None
     if guard.rank == 0:
-        with guard.slow("partitioning the graph", _LONG_SECONDS):
+        with guard.slow("partitioning the graph", BULK_SECONDS):
             assignment, facts = cut_structure(source, parts, settings, scratch)
             facts["features"] = source.width
     assignment, facts = guard.broadcast(assignment), guard.broadcast(facts)
     digest = _deal_features(guard, source, assignment, facts["features"], scratch)
 
-    with guard._busy("writing the parts", _LONG_SECONDS):
+    with guard._busy("writing the parts", BULK_SECONDS):
         receipts = {
             store.part_file(part): _write_part(folder, part, facts)
             for part in range(guard.rank, parts, guard.size)

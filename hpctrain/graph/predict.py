@@ -25,6 +25,7 @@ from hpctrain.graph.store import Store
 from hpctrain.guard import Guard
 from hpctrain.readers.cells import as_numpy
 from hpctrain.readers.table import Table
+from hpctrain.training.neural import weights_dtype
 from hpctrain.training.objective import Objective
 from hpctrain.training.predictions import Rows
 
@@ -55,8 +56,7 @@ def predict_nodes(
     ):
         kind = "of links" if is_link else "of one layer"
         raise InputError(f"a model {kind} has no {what}.\nLeave out --what.")
-    dtype = torch.float64 if settings.dtype == "float64" else torch.float32
-    shard = load_shard(guard, store, dtype, settings, device)
+    shard = load_shard(guard, store, weights_dtype(settings), settings, device)
     ops = choose_ops(shard, "auto")
     model = Network(shard, ops, settings, settings.num_hidden if is_link else len(objective.names))
     expected = len(state["model"]["layers.0.weight"]) // (1 + model.reads_in_place)

@@ -19,12 +19,12 @@ import numpy as np
 from hpctrain.checkpoint import files, hdf5
 from hpctrain.errors import InputError
 from hpctrain.guard import Guard
+from hpctrain.guard.limits import BULK_SECONDS
 from hpctrain.text import counted
 from hpctrain.training import agreement
 
 KIND = "graph store"
 FORMAT = 1
-_LONG_SECONDS = 4 * 3600.0
 SPLITS = ("train", "val", "test")  # a node's split is 1, 2 or 3, or 0 for none
 
 
@@ -68,7 +68,7 @@ class Store:
         store = cls(path)
         remedy = "Give all nodes the same copy of the store."
         agreement.require_same(guard, {str(path): store.manifest["checksum"]}, remedy)
-        with guard._busy("verifying the store", _LONG_SECONDS):
+        with guard._busy("verifying the store", BULK_SECONDS):
             # A file is checked by the rank that reads its start, and so finds it in its cache.
             checkers = np.searchsorted(store.shares(guard.size)[1:-1], store.bounds[:-1], "right")
             if stage_dir:

@@ -37,9 +37,8 @@ def cut_structure(
         if both_ways and not undirected:
             remedy = "Run it on a node with more memory, or pass --part-method random."
         needed = int(1.2 * size) + _BYTES_PER_NODE * count
-        memory_budget(1).require(
-            needed, f"partitioning {source.name}", remedy
-        )  # others hold little
+        budget = memory_budget(ranks_on_node=1)  # the other ranks hold little
+        budget.require(needed, f"partitioning {source.name}", remedy)
         return adjacency.build(edges, count, both_ways)
 
     graph, census = build(undirected)

@@ -368,5 +368,8 @@ class Wire:
                 if waited > seconds:
                     _ABANDONED.append((transfer, requests))
                     return False
-                time.sleep(0.0005) if waited > _SPIN_SECONDS else os.sched_yield()
+                if waited > _SPIN_SECONDS:
+                    time.sleep(0.0005)
+                else:
+                    os.sched_yield()
         return True

@@ -51,10 +51,8 @@ class Mpirun:
         self._ranks, self._ulfm, self._spare_slots = ranks, ulfm, spare_slots
 
     def start(self, again: bool, give_up: Callable[[], bool]) -> Start:
-        library, program = (
-            mpi.library_without_starting(),
-            find_tool("mpirun") or find_tool("mpiexec"),
-        )
+        library = mpi.library_without_starting()
+        program = find_tool("mpirun") or find_tool("mpiexec")
         if program is None:
             raise InputError(
                 "there is no mpirun on the PATH.\n"
@@ -80,10 +78,8 @@ class Srun:
         self._plugin = plugin or launcher.srun_plugin(mpi.library_without_starting())
 
     def start(self, again: bool, give_up: Callable[[], bool]) -> Start:
-        words, environment = (
-            ["srun", f"--mpi={self._plugin}", "--kill-on-bad-exit=1"],
-            dict(os.environ),
-        )
+        words = ["srun", f"--mpi={self._plugin}", "--kill-on-bad-exit=1"]
+        environment = dict(os.environ)
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # not every version of srun inherits it
             words.append(f"--cpus-per-task={cpus}")
         ranks = self._ranks

@@ -102,7 +102,8 @@ def sweep_of(
             suspects = None
             if comm.rank == 0:
                 files.make_folder(root)
-                stack.callback(shutil.rmtree, root, True) if folder is None else None
+                if folder is None:
+                    stack.callback(shutil.rmtree, root, ignore_errors=True)
                 (lock := Lock(root / ".lock")).acquire()
                 stack.callback(lock.release)
                 _note_command(root, command, planned)
@@ -171,8 +172,10 @@ def _review(planned: list[Trial]) -> list[int]:
         else:
             suspects.append(trial.number)
     for trial in planned:
-        for mark in (*trial.folder.glob(".signals-*"), *trial.folder.glob(".claim-*")):
-            mark.rmdir() if mark.is_dir() else mark.unlink()
+        for mark in trial.folder.glob(".signals-*"):
+            mark.unlink()
+        for claim in trial.folder.glob(".claim-*"):
+            claim.rmdir()
     return suspects
 
 

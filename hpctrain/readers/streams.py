@@ -179,7 +179,8 @@ def _checked(place: Place, block: bytes, lines: int) -> bytes:
             "Save the table as CSV or Parquet."
         )
     try:
-        block.isascii() or block.decode()
+        if not block.isascii():
+            block.decode()
     except UnicodeDecodeError as error:
         line = lines + block.count(b"\n", 0, error.start) + 1
         raise InputError(

@@ -12,7 +12,7 @@ from hpctrain.sparse.embedding import ShardedEmbedding, ShardedEmbeddingBag
 from hpctrain.sparse.encoding import Encoding, Samples
 from hpctrain.sparse.settings import SparseSettings
 from hpctrain.sparse.traffic import fetch_rows
-from hpctrain.training.neural import uniform
+from hpctrain.training.neural import uniform, weights_dtype
 
 
 class Model(torch.nn.Module):
@@ -22,7 +22,7 @@ class Model(torch.nn.Module):
         super().__init__()
         assert settings.dim and settings.hidden
         self._encoding, self._device, self._kind = encoding, device, settings.model
-        self._dtype = torch.float64 if settings.dtype == "float64" else torch.float32
+        self._dtype = weights_dtype(settings)
         self._in_bfloat16 = settings.dtype == "bfloat16"
         self._is_binary = len(encoding.targets.names) == 2
         self._scores = scores = len(encoding.targets.names) - self._is_binary
@@ -88,5 +88,5 @@ def make_table(settings: SparseSettings, scores: int) -> ShardedEmbedding:
         min_count=settings.min_count,
         init_bound=0.01,
         seed=settings.seed,
-        dtype=torch.float64 if settings.dtype == "float64" else torch.float32,
+        dtype=weights_dtype(settings),
     )

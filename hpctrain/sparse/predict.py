@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,12 +37,10 @@ def predict_rows(
     if what == "embeddings":
         raise InputError("this model has no embeddings of rows.\nLeave out --what.")
     checkpoint = choose(guard, run, step)
-    facts: dict = {"facts": {}}
-    restore(guard, checkpoint, facts, ["facts"])
-    encoding, objective = (
-        Encoding.load(facts["facts"]["encoding"]),
-        Objective(**facts["facts"]["labels"]),
-    )
+    saved: dict[str, Any] = {"facts": {}}
+    restore(guard, checkpoint, saved, ["facts"])
+    encoding = Encoding.load(saved["facts"]["encoding"])
+    objective = Objective(**saved["facts"]["labels"])
     model = Model(settings, encoding, device)
     restore(guard, checkpoint, {"model": model}, ["model"])
 

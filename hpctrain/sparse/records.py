@@ -18,6 +18,7 @@ import numpy as np
 from hpctrain.checkpoint import files
 from hpctrain.errors import InputError
 from hpctrain.guard import Guard
+from hpctrain.guard.limits import BULK_SECONDS
 from hpctrain.numerics import keyed
 from hpctrain.readers import streams
 from hpctrain.readers.settings import ReadingSettings
@@ -112,7 +113,7 @@ def _encode(
     moments, digests = np.zeros((3, encoding.dense_width + 1)), {}
     rows = entries = 0
     with (
-        guard._busy(f"encoding {data.paths[0]}", 12 * 3600),
+        guard._busy(f"encoding {data.paths[0]}", BULK_SECONDS),
         files.writing(stem),
         stem.with_suffix(".records").open("wb") as record_file,
         stem.with_suffix(".ids").open("wb") as id_file,
@@ -147,9 +148,8 @@ def _encode(
         encoding.targets.agree(guard)
         encoding.centre, encoding.spread = centre[:-1].tolist(), spread[:-1].tolist()
     return {
-        "chunks": [
-            (chunk.first, *places[chunk[:2]]) for chunk in chunks
-        ],  # and rank, and row there
+        # Each chunk's first row, the rank that wrote it, and its place in that rank's file.
+        "chunks": [(chunk.first, *places[chunk[:2]]) for chunk in chunks],
         "rows": chunks[-1].first + chunks[-1].rows,
         "digest": guard.allreduce(digest) % 2**64,
         "labels": [centre[-1], spread[-1]],

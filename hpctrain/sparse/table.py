@@ -72,10 +72,8 @@ class Table(abc.ABC):
 
     def update(self, places: np.ndarray, gradients: np.ndarray, lr: float) -> None:
         self.steps += 1
-        kind, (weights, *state) = (
-            list(OPTIMIZERS).index(self.shape.optimizer),
-            self.columns.values(),
-        )
+        kind = list(OPTIMIZERS).index(self.shape.optimizer)
+        weights, *state = self.columns.values()
         if kind == kernels.ADAM:
             first, second = (1 - beta**self.steps for beta in kernels.BETAS)
             lr *= second**0.5 / first

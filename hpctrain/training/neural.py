@@ -14,12 +14,18 @@ from hpctrain.training.devices import local_device, set_threads
 from hpctrain.training.folder import RunFolder
 from hpctrain.training.loop import Workload, describe_job
 from hpctrain.training.run import Run
+from hpctrain.training.settings import TrainingSettings
 
 
 def uniform(stream: np.uint64, bound: float, rows: int, columns: int) -> torch.Tensor:
     """Return initial weights in float64, which depend on `stream` alone."""
     draws = keyed.uniform(stream, np.arange(rows * columns)).reshape(rows, columns)
     return torch.from_numpy((2 * draws - 1) * bound)
+
+
+def weights_dtype(settings: TrainingSettings) -> torch.dtype:
+    """bfloat16 is for the products alone."""
+    return torch.float64 if settings.dtype == "float64" else torch.float32
 
 
 class NeuralWorkload(Workload):
@@ -38,7 +44,7 @@ class NeuralWorkload(Workload):
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float64 if self.settings.dtype == "float64" else torch.float32
+        return weights_dtype(self.settings)
 
     def _global_batch_size(self, run: Run) -> int:
         settings = self.settings

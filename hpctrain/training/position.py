@@ -247,9 +247,8 @@ class Position:
         if target.dealt and here.dealt:
             refuse_changes("the data", target.dealt, here.dealt)
         if self.finished and self._epochs is None:  # range(N) with a larger N asks for more
-            longer = isinstance(iterable, range) and len(iterable) > (
-                saved.get("length") or math.inf
-            )
+            before = saved.get("length") or math.inf
+            longer = isinstance(iterable, range) and len(iterable) > before
             if self._guard.allreduce(longer, "max"):
                 self.finished = target.ended = False
         if self.finished:

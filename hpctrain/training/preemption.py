@@ -54,9 +54,8 @@ class _Listener:
             yield
             return
         numbers = [*WARNINGS, signal.SIGTERM]
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler and not hasattr(
-            sys, "ps1"
-        ):
+        is_prompt = hasattr(sys, "ps1")
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler and not is_prompt:
             numbers.append(signal.SIGINT)
         self._previous = {number: signal.signal(number, self._note) for number in numbers}
         try:

@@ -12,8 +12,6 @@ from hpctrain.guard import Guard
 from hpctrain.training.devices import local_device
 from hpctrain.training.placement import address_of_rank_0, ranks_here
 
-_LONGEST_SECONDS = 7 * 86400
-
 
 def init_process_group(guard: Guard, backend: str | None = None) -> None:
     """Start torch.distributed on the guard's ranks, with no MASTER_ADDR or port to set.
@@ -30,8 +28,7 @@ def init_process_group(guard: Guard, backend: str | None = None) -> None:
         LOCAL_RANK=str(device.index if device.type == "cuda" else here.index(guard.rank)),
         LOCAL_WORLD_SIZE=str(len(here)),
     )
-    # Longer than the guard's, whose diagnosis says more.
-    timeout = datetime.timedelta(seconds=min(guard._limits.timeout + 1800, _LONGEST_SECONDS))
+    timeout = datetime.timedelta(seconds=guard._limits.for_a_library(1800))
     one_node = len(here) == guard.size
     store = None
     if guard.rank == 0:

@@ -17,6 +17,7 @@ import scipy.sparse
 
 from hpctrain.errors import InputError
 from hpctrain.guard import Guard
+from hpctrain.guard.limits import BULK_SECONDS
 from hpctrain.readers.cells import Batch
 from hpctrain.readers.settings import ReadingSettings
 from hpctrain.readers.shares import Chunk, number_chunks
@@ -124,7 +125,7 @@ class FileHoldings(Holdings):
         rows, maps, budget = {}, {}, my_budget(guard)
         for split, files in self._files.items():
             pieces, held = {}, 0
-            with guard._busy(f"reading {files.paths[0]}", 12 * 3600):
+            with guard._busy(f"reading {files.paths[0]}", BULK_SECONDS):
                 for key, batch in files.my_batches(guard, encoding.turns):
                     pieces[key] = piece = self._read(batch)
                     held += piece.x.data.nbytes + 8 * len(batch) * (4 + len(piece.keys))
@@ -164,7 +165,7 @@ class FileHoldings(Holdings):
             for chunk in known.chunks
             if np.diff(np.searchsorted(wanted, [chunk.first, chunk.first + chunk.rows]))
         }
-        with guard._busy("reading a dead rank's rows", 12 * 3600):
+        with guard._busy("reading a dead rank's rows", BULK_SECONDS):
             for file in sorted({file for file, _ in chunks}):
                 is_wanted = functools.partial(lambda *key: key in chunks, file)
                 table = self._files[split].table(file)

@@ -63,9 +63,7 @@ class Shelf:
         index = guard.broadcast(files.read_json(folder / _INDEX) if guard.rank == 0 else None) or {}
         self._count: int = index.get("count", 0)
         self._kept: list[tuple[str, dict[str, Any]]] = index.get("kept", [])
-        self.first_choice: Checkpoint | None = (
-            None  # to resume from, if the run has none of its own
-        )
+        self.first_choice: Checkpoint | None = None  # to resume from, if the run has none
 
     @property
     def kept(self) -> list[tuple[Checkpoint, dict[str, Any]]]:

@@ -73,10 +73,8 @@ class TorchTrainer:
     ) -> None:
         refuse("TorchTrainer", others)
         self._function, self._config = train_loop_per_worker, train_loop_config
-        self._torch, self._scaling = (
-            torch_config or TorchConfig(),
-            scaling_config or ScalingConfig(),
-        )
+        self._torch = torch_config or TorchConfig()
+        self._scaling = scaling_config or ScalingConfig()
         self._run, self._resume = run_config or RunConfig(), resume_from_checkpoint
 
     def fit(self) -> Result:
@@ -133,10 +131,8 @@ class Trainer:
             results = session.allgather([_call(session, train_func, config, self._torch)])
         self.latest_run_dir = session.folder
         if latest := session.shelf.latest:
-            self.latest_checkpoint, self.latest_checkpoint_path = (
-                read_state(latest),
-                Path(latest.path),
-            )
+            self.latest_checkpoint = read_state(latest)
+            self.latest_checkpoint_path = Path(latest.path)
         return [result for (result,) in results]
 
     def shutdown(self) -> None:
