@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import importlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -15,6 +16,9 @@ from hpctrain.guard import Guard
 from hpctrain.trees import scores
 from hpctrain.trees.encoding import Encoding
 from hpctrain.trees.rows import Rows
+
+# XGBoost 3.0 drops the intercept of a later version's model without a word.
+_OLDEST = {"xgboost": (3, 1), "lightgbm": (4, 3)}
 
 
 @dataclass
@@ -79,11 +83,16 @@ class Engine(abc.ABC):
 
 def engine_named(name: str) -> type[Engine]:
     try:
-        importlib.import_module(name)
+        version = importlib.import_module(name).__version__
     except ImportError as error:
         raise InputError(
             f"{name} cannot be imported ({error}).\nInstall it with: pip install 'hpctrain[trees]'"
         ) from error
+    if tuple(map(int, re.findall(r"\d+", version))) < _OLDEST[name]:
+        raise InputError(
+            f"{name} {version} is too old.\n"
+            f"Upgrade it with: pip install '{name}>={'.'.join(map(str, _OLDEST[name]))}'"
+        )
     return importlib.import_module(f"hpctrain.trees.{name}_engine").ENGINE
 
 

@@ -164,6 +164,13 @@ def test_a_missing_engine_says_what_to_install(monkeypatch, capsys):
     assert "pip install 'hpctrain[trees]'" in capsys.readouterr().err
 
 
+def test_an_engine_that_is_too_old_is_refused(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("xgboost.__version__", "3.0.5")
+    with pytest.raises(SystemExit, match="2"):
+        call("train", "trees", "t.csv", "--out", tmp_path)
+    assert "pip install 'xgboost>=3.1'" in capsys.readouterr().err
+
+
 @pytest.mark.soak
 @pytest.mark.parametrize("victim", [turn % 4 for turn in range(10)])
 @pytest.mark.parametrize("engine", ["xgboost", "lightgbm"])
