@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 DEADLINE = 180
 MPIRUN = shutil.which("mpirun", path=str(Path(sys.executable).parent)) or shutil.which("mpirun")
+IS_OPEN_MPI = bool(MPIRUN and Path(MPIRUN).with_name("ompi_info").exists())
 
 ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -41,8 +42,9 @@ class Ended(NamedTuple):
 
     @property
     def messages(self):
-        """What hpctrain said, one entry a message. Rules and [warn] lines are mpirun's."""
-        return re.findall(r"(?s)hpctrain: (.*?)(?=hpctrain: |\n-{20}|\n\[warn]|\Z)", self.err)
+        """What hpctrain said, one entry a message. Rules, [warn] and Abort lines are MPI's."""
+        end = r"hpctrain: |\n-{20}|\n\[warn]|\nAbort\(|\Z"
+        return re.findall(rf"(?s)hpctrain: (.*?)(?={end})", self.err)
 
     def succeeded(self):
         assert self.status == 0, self.out + self.err

@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import tempfile
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from types import FrameType
@@ -48,29 +47,32 @@ class Launch:
         return FAILED if status is None else status
 
     def _attempt(self, again: bool) -> Outcome:
-        words, environment = self._starter.start(again, lambda: self._signal is not None)
+        start = self._starter.start(again, lambda: self._signal is not None)
         if self._signal:
             return Outcome("preempted", PREEMPTED)
         # The working directory is the likeliest to be shared with the ranks' nodes.
         place = "." if os.access(".", os.W_OK) else None
         with tempfile.NamedTemporaryFile(prefix=".hpctrain-launch-", dir=place) as note:
-            # In a session of its own, or a terminal's Ctrl-C would reach mpirun, which kills.
             witness = Witness()
+            # In a session of its own, or a terminal's Ctrl-C would reach mpirun, which kills.
             self._job = subprocess.Popen(
-                [*words, *self._command],
-                env=environment | {outcome.VARIABLE: os.path.abspath(note.name)},
+                [*start.words, *self._command],
+                env=start.environment | {outcome.VARIABLE: os.path.abspath(note.name)},
+                stdout=subprocess.PIPE if start.reports_on_stdout else None,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
                 preexec_fn=_end_with_parent,
             )
             if self._signal:
                 self._job.send_signal(signal.SIGUSR1)
-            relay = threading.Thread(target=witness.relay, args=(self._job.stderr,), daemon=True)
-            relay.start()
+            witness.follow(self._job)
             code = self._job.wait()
-            relay.join(2)  # a process that the job has left behind may hold the pipe open
+            witness.finish()
+            explanation = witness.explain_kill()
+            if explanation and code == signal.SIGKILL:  # MPICH's launcher does not add 128
+                code += 128
             ending = self._judge(code, outcome.read(Path(note.name)))
-        if ending.kind.startswith("killed") and (explanation := witness.explain_kill()):
+        if ending.kind.startswith("killed") and explanation:
             say(explanation)
         return ending
 

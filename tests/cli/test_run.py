@@ -11,7 +11,7 @@ from beside import WORD
 comm = MPI.COMM_WORLD
 if comm.rank == 1:
     exec(sys.argv[1])
-print(WORD, comm.allreduce(1), sys.argv[2:], __name__)
+print(f"{WORD} {comm.allreduce(1)} {sys.argv[2:]} {__name__}")
 """
 
 

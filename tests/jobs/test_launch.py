@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import (
+    IS_OPEN_MPI,
     PROGRAMS,
     Job,
     assert_counted_to_the_end,
@@ -19,6 +20,7 @@ from support import (
 
 COUNTING = PROGRAMS / "counting.py"
 LAUNCH = [sys.executable, "-m", "hpctrain", "launch"]
+KILLED = ("rank 1" if IS_OPEN_MPI else "a rank") + r" \(.*\) was killed by SIGKILL."
 
 
 def launch(folder, fault, restarts=2):
@@ -36,7 +38,7 @@ def test_a_failed_job_restarts_from_its_checkpoint(tmp_path, fault):
 
 def test_a_killed_rank_is_named_and_memory_is_not_blamed_without_cause(tmp_path):
     ended, _ = launch(tmp_path, "os.kill(os.getpid(), 9)", restarts=0)
-    assert re.search(r"rank 1 \(.*\) was killed by SIGKILL. Memory was not", ended.err)
+    assert re.search(rf"{KILLED} Memory was not", ended.err)
 
 
 def test_a_rank_that_runs_out_of_memory_is_named_with_that_cause(tmp_path):
@@ -55,7 +57,7 @@ def test_a_rank_that_runs_out_of_memory_is_named_with_that_cause(tmp_path):
         ended, _ = launch(tmp_path, fault, restarts=0)
     finally:
         group.rmdir()
-    assert re.search(r"rank 1 \(.*\) was killed by SIGKILL. Memory was the likely", ended.err)
+    assert re.search(rf"{KILLED} Memory was the likely", ended.err)
 
 
 def test_restarts_have_a_limit(tmp_path):

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support import run_cli
+from support import IS_OPEN_MPI, run_cli
 
 from hpctrain import InputError
 from hpctrain.jobs.script import Job, quote, write_script
@@ -25,7 +25,8 @@ def test_a_dry_run_prints_the_options_given_and_those_passed_through():
         *("--partition=gpu", "--account=lab", "--qos=high", "--exclusive"),
         *("--job-name=hpctrain", "--requeue", "--open-mode=append"),
     }
-    assert script.index("\nmodule load mpi\n") < script.index("srun --mpi=pmix")
+    srun = "srun --mpi=pmix" if IS_OPEN_MPI else "srun --mpi=pmi2"
+    assert script.index("\nmodule load mpi\n") < script.index(srun)
     subprocess.run(["bash", "-n"], input=script, text=True, check=True, timeout=10)
 
 

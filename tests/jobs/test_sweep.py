@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import PROGRAMS, call, losses, read_json, run_cli, run_python, write_table
+from support import IS_OPEN_MPI, PROGRAMS, call, losses, read_json, run_cli, run_python, write_table
 
 SWEEPING = PROGRAMS / "sweeping.py"
 
@@ -42,6 +42,9 @@ def test_a_trial_that_ends_the_job_is_failed_and_the_rest_go_on_after_a_restart(
     (tmp_path / "calm").touch()
     sweep(tmp_path, *actions).succeeded()
     trials, calls = outcome(tmp_path)
+    if error == "died" and not IS_OPEN_MPI:  # MPICH kills all ranks at once, so both are suspects
+        assert {one["status"] for one in trials} == {"finished"} and calls == [1, 2, 2, 1]
+        return
     assert [one["status"] for one in trials] == ["finished", "failed", "finished", "finished"]
     assert error in trials[1]["error"] and calls == [1, 1, 2, 1]
 
