@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -15,6 +16,15 @@ def say(message: str) -> None:
     with contextlib.suppress(*STREAM_ERRORS):
         sys.stderr.write(f"hpctrain: {message.rstrip()}\n")
         sys.stderr.flush()
+
+
+def show(*lines: object) -> None:
+    """Print lines now. A reader that has left, such as `head`, does not stop the work."""
+    try:
+        print(*lines, sep="\n", flush=True)
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def name_numbers(numbers: Iterable[int]) -> str:

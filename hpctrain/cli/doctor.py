@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hpctrain.cli.flags import Parser
 from hpctrain.errors import InputError
-from hpctrain.text import columns
+from hpctrain.text import columns, show
 
 
 def main(words: Sequence[str]) -> None:
@@ -28,7 +28,7 @@ def main(words: Sequence[str]) -> None:
             first, *more = check.finding.split("\n") + [check.remedy] * (check.verdict != "ok")
             rows += [(check.verdict, check.name, first), *(("", "", line) for line in more)]
         if guard.rank == 0:
-            print(*columns(table), "", *columns(rows), sep="\n", flush=True)
+            show(*columns(table), "", *columns(rows))
         guard.barrier()
     if failed := [check.name for check in checks if check.verdict == "FAILED"]:
         raise InputError(f"failed: {', '.join(failed)}. The remedies are above.")

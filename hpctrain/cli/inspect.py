@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hpctrain.cli.flags import Parser
 from hpctrain.errors import InputError
-from hpctrain.text import columns, counted, name_bytes
+from hpctrain.text import columns, counted, name_bytes, show
 
 
 def main(words: Sequence[str]) -> None:
@@ -25,7 +25,7 @@ def main(words: Sequence[str]) -> None:
         from hpctrain.training.inspection import describe_run
 
         for line in describe_run(folder, not found.no_verify):
-            print(line, flush=True)
+            show(line)
     elif store.is_store(found.path):
         _show_store(found.path, not found.no_verify)
     else:
@@ -44,8 +44,8 @@ def _show_store(path: Path, verify: bool) -> None:
     sizes = ([part[kind] for part in store.parts] for kind in kinds)
     spreads = (f"{max(one) * len(one) / sum(one):.3f}" if any(one) else "-" for one in sizes)
     rows.append(("largest / mean", *spreads, "", ""))
-    print(f"{path}, from {store.manifest['source']}", store.describe(), *columns(rows), sep="\n")
+    show(f"{path}, from {store.manifest['source']}", store.describe(), *columns(rows))
     if verify:
         if problem := store.find_damage(range(len(store.parts))):
             raise damaged(path, problem)
-        print(f"the checksums of {counted(len(store.parts), 'part')} match")
+        show(f"the checksums of {counted(len(store.parts), 'part')} match")

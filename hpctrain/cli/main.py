@@ -14,6 +14,7 @@ import hpctrain
 from hpctrain.cluster import launcher, mpi
 from hpctrain.cluster.ending import end_with, limit_the_exit
 from hpctrain.errors import InputError, JobError
+from hpctrain.text import show
 
 COMMANDS = {
     "partition": "import a graph and write the partitioned HDF5 store",
@@ -61,7 +62,7 @@ def _dispatch(words: Sequence[str]) -> None:
     if first in ("-h", "--help", "--version"):
         listed = "\n".join(f"  {name:<10} {text}" for name, text in COMMANDS.items())
         if launcher.rank() == 0:
-            print(
+            show(
                 f"hpctrain {hpctrain.__version__}"
                 if first == "--version"
                 else HELP.format(commands=listed)

@@ -9,7 +9,7 @@ from pathlib import Path
 from hpctrain.cli.flags import Parser, settings_from
 from hpctrain.cluster import launcher
 from hpctrain.graph.settings import PartitionSettings, SourceSettings
-from hpctrain.text import say
+from hpctrain.text import say, show
 from hpctrain.training.settings import GuardSettings
 
 _NOT_NEEDED = {  # DistDGL's flags, and why
@@ -64,4 +64,4 @@ def main(words: Sequence[str]) -> None:
             store = partition(guard, source, found.out, request.cutting, found.overwrite)
         importing.tell_what_was_understood(guard, source)
         if guard.rank == 0:
-            print(f"{found.out}: {store.describe()}")
+            show(f"{found.out}: {store.describe()}")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hpctrain.cli.flags import Parser
 from hpctrain.errors import InputError
+from hpctrain.text import show
 
 
 def main(words: Sequence[str]) -> None:
@@ -24,4 +25,4 @@ def main(words: Sequence[str]) -> None:
     from hpctrain.training.plotting import plot_runs
 
     plot_runs(found.runs, found.metric, found.out)
-    print(found.out)
+    show(found.out)

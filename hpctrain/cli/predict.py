@@ -18,7 +18,7 @@ from hpctrain.graph.settings import (
     StorageSettings,
 )
 from hpctrain.readers.settings import ReadingSettings, TableSettings
-from hpctrain.text import counted
+from hpctrain.text import counted, show
 from hpctrain.training.settings import GuardSettings
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def main(words: Sequence[str]) -> None:
         runs = _PREDICTORS[config["workload"]](guard, config, found)
         if guard.rank == 0:
             count = predictions.write_predictions(found.out, runs)
-            print(f"{found.out}: {counted(count, 'row')}")
+            show(f"{found.out}: {counted(count, 'row')}")
         for _ in runs:  # the other ranks compute, and are given no rows
             pass
 

@@ -15,6 +15,7 @@ from hpctrain.cluster import launcher, mpi, slurm
 from hpctrain.errors import InputError
 from hpctrain.jobs.script import Job, write_script
 from hpctrain.settings import COUNT_OR_ZERO
+from hpctrain.text import show
 
 _SBATCH = {  # sbatch's name: what it is, and other spellings
     "job-name": ("the job's name (hpctrain)", ["-J"]),
@@ -78,7 +79,7 @@ def main(words: Sequence[str]) -> None:
     )
     script = write_script(job)
     if found.dry_run:
-        print(script, end="")
+        show(script.removesuffix("\n"))
     elif not shutil.which("sbatch"):
         raise InputError("there is no sbatch here.\nRun this on a login node, or pass --dry-run.")
     else:

@@ -15,7 +15,7 @@ from hpctrain.cli.flags import Parser, checked, read_toml
 from hpctrain.cli.train import read_order
 from hpctrain.errors import InputError, JobError
 from hpctrain.settings import COUNT
-from hpctrain.text import columns
+from hpctrain.text import columns, show
 
 if TYPE_CHECKING:
     from hpctrain.jobs.sweep import Trial
@@ -77,12 +77,12 @@ def main(words: Sequence[str]) -> None:
         with path.open("a") as log, contextlib.redirect_stdout(log):
             train_on(workload, trial.folder, comm)
         if comm.rank == 0:
-            print(f"trial {trial.number} finished: {_shown(trial.settings)}", flush=True)
+            show(f"trial {trial.number} finished: {_shown(trial.settings)}")
         return (files.read_json(RunFolder(trial.folder).result) or {}).get("metrics")
 
     ended = sweep_of(rest, train, trials, found.ranks_per_trial, found.out, None)
     if mpi.world().rank == 0:
-        print(*_ranking(ended, found.watch), sep="\n", flush=True)
+        show(*_ranking(ended, found.watch))
     if all(trial.status == "failed" for trial in ended):
         raise JobError(f"every trial failed.\nThe reasons are in {found.out}/trial-*/trial.json.")
 

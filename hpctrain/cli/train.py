@@ -13,6 +13,7 @@ from hpctrain.cli.partition import add_graph_flags, note_ignored
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import GraphSettings, PartitionSettings, SourceSettings
 from hpctrain.sparse.settings import SparseSettings
+from hpctrain.text import show
 from hpctrain.trees.settings import TreeSettings
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Order(NamedTuple):
 
 def main(words: Sequence[str]) -> None:
     if words[:1] in (["-h"], ["--help"]):
-        print(HELP)
+        show(HELP)
         return
     make, folder = read_order(words)
     if folder is None:

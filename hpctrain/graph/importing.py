@@ -18,7 +18,7 @@ from hpctrain.graph.sources.opening import open_source, paths_of
 from hpctrain.graph.sources.source import Source
 from hpctrain.guard import Guard
 from hpctrain.readers.bundles import bundle_of
-from hpctrain.text import say
+from hpctrain.text import say, show
 from hpctrain.training import agreement
 
 
@@ -36,7 +36,7 @@ def tell_what_was_understood(guard: Guard, source: Source) -> None:
         if note.startswith("warning"):
             say(note)
         else:
-            print(note, flush=True)
+            show(note)
 
 
 def import_once(guard: Guard, request: Request, out: Path, is_in_use: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import textwrap
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -59,7 +60,9 @@ def _facts(folder: RunFolder, result: dict[str, Any], status: str) -> Iterator[t
     done, seconds = result.get("progress"), result.get("seconds", 0)
     share = f", {done:.0%} done" if done is not None else ""
     ranks = counted(result["ranks"], "rank")
-    yield "progress", f"step {result['steps']:,}{share}, after {_clock(seconds)} on {ranks}"
+    age = max(0, time.time() - folder.result.stat().st_mtime)  # checkpoints may be further on
+    since = f", as of {age:.0f} s ago" * (status == "running")
+    yield "progress", f"step {result['steps']:,}{share}, after {_clock(seconds)} on {ranks}{since}"
     if result.get("seconds_per_step"):
         yield "a step", f"{result['seconds_per_step']:.3g} s"
     if done and status != "finished":

@@ -16,7 +16,7 @@ from hpctrain.errors import InputError
 from hpctrain.guard import Guard, Record
 from hpctrain.numerics.metrics import is_better_high
 from hpctrain.settings import split_by_effect
-from hpctrain.text import counted, say
+from hpctrain.text import counted, say, show
 from hpctrain.training import agreement
 from hpctrain.training.elastic import run_elastic
 from hpctrain.training.folder import RunFolder
@@ -82,7 +82,7 @@ def train_on(workload: Workload, folder: Path, comm: MPI.Intracomm) -> None:
                 break
         workload.finish(run, run._history.best.step if run._history.best else None)
     if run.rank == 0:
-        print(run.closing_words(), flush=True)
+        show(run.closing_words())
 
 
 class _WorkloadRun(Run):
@@ -121,7 +121,7 @@ class _WorkloadRun(Run):
         self._history.watch(self._watched, 1 if is_better_high(self._watched or "") else -1)
         super()._begin()
         if self.rank == 0 and not self._keeper.position.finished:
-            print(*workload.summary, sep="\n", flush=True)
+            show(*workload.summary)
             per_epoch = workload.steps_per_epoch
             total = min(settings.num_epochs * per_epoch, settings.max_steps or 2**63)
             self._progress = Progress(total, self.step_number, per_epoch, settings.log_every)

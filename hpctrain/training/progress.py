@@ -8,6 +8,7 @@ from typing import Any
 
 from hpctrain.cluster import launcher
 from hpctrain.guard import Record
+from hpctrain.text import show
 
 
 def show_metrics(metrics: Mapping[str, float]) -> str:
@@ -51,7 +52,7 @@ class Progress:
             place = (
                 f"epoch {(record.step - 1) // self._per_epoch}  step {record.step}/{self._total}"
             )
-            print(f"{place}  {show_metrics(record.metrics)}", flush=True)
+            show(f"{place}  {show_metrics(record.metrics)}")
 
     def close(self) -> None:
         if self._bar:
