@@ -5,7 +5,7 @@ import re
 import pytest
 from support import ROOT, run_python
 
-ABOUT_THE_RANK_COUNT = "rank_count or uneven or agaricus or any_sequence"
+ABOUT_THE_RANK_COUNT = "rank_count or uneven or agaricus or any_sequence or new_owners"
 
 
 @pytest.mark.parametrize(

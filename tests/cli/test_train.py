@@ -28,6 +28,7 @@ def store(tmp_path_factory):
     return folder / "s"
 
 
+@pytest.mark.long
 def test_the_example_trains_from_a_read_only_copy_and_compiles_once_a_node(tmp_path):
     package = shutil.copytree(ROOT / "hpctrain", tmp_path / "site" / "hpctrain")
     before = sorted(package.rglob("*"))

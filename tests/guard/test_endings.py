@@ -88,6 +88,7 @@ def test_a_job_whose_ranks_are_all_stuck_outside_the_guard_ends(tmp_path, ranks)
     assert "no rank has made progress" in message and site(PROGRAM, "sleeps") in message
 
 
+@pytest.mark.long
 def test_a_job_whose_ranks_all_hold_the_gil_ends(tmp_path):
     ended = fail(tmp_path, "holds the GIL", "all", 2, **IMPATIENT)
     assert "has made no progress" in ended.only_message(3)
@@ -114,6 +115,7 @@ def test_a_slow_rank_has_its_own_limit_and_waiting_for_it_burns_no_core(tmp_path
     assert len(waits) == 3 and all(wall > 4 and cpu < wall / 4 for wall, cpu in waits)
 
 
+@pytest.mark.long
 def test_a_save_may_outlast_the_timeout_but_a_rank_that_is_stopped_in_one_may_not(tmp_path):
     assert fail(tmp_path / "a", "saves slowly", 1, **IMPATIENT).succeeded().messages == []
     message = fail(tmp_path / "b", "is stopped in a save", 1, **IMPATIENT).only_message(3)
