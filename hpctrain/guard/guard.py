@@ -342,7 +342,7 @@ class Guard(Collectives):
     def _close(self, error: BaseException | None) -> None:
         wire = self._wire
         try:
-            all_came = wire.close(error)
+            all_exit = wire.close(error)
         finally:
             self._open_wire = None
             self._channels.clear()
@@ -350,8 +350,9 @@ class Guard(Collectives):
                 self._end(wire.failure)
         if error is None or wire.failure is None or isinstance(error, GuardError):
             return
-        if isinstance(error, SystemExit) and not all_came:
-            raise error_for(wire.failure) from None  # it would wait for them in MPI_Finalize
+        if isinstance(error, SystemExit) and not all_exit:
+            # It would wait in MPI_Finalize, where the others' abort can crash Open MPI's mpirun.
+            raise error_for(wire.failure) from None
         with contextlib.suppress(AttributeError):
             error.hpctrain_diagnosis = wire.failure  # type: ignore[attr-defined]
 

@@ -316,13 +316,16 @@ class Wire:
                 raise Interrupted
 
     def close(self, error: BaseException | None = None) -> bool:
-        """Release everything; `error` is this rank's own. Return whether all ranks came."""
+        """Release everything; `error` is this rank's own. Return whether all ranks came, and all
+        with a SystemExit.
+        """
+        exits = bytearray([isinstance(error, SystemExit)])
         try:
             if error is not None and self.failure is None:
                 self.watch.fault = Fault.of(error)
                 self._blame_self()
             self.watch.stop()
-            settled = not self.watch.lost and self._within(_CLOSE_SECONDS, self._settle())
+            settled = not self.watch.lost and self._within(_CLOSE_SECONDS, self._settle(exits))
         except MPI.Exception:
             settled = False
         finally:
@@ -332,7 +335,7 @@ class Wire:
                 comm.Free()
         else:
             _ABANDONED.append(self)
-        return settled
+        return settled and bool(exits[0])
 
     def _blame_self(self) -> None:
         with contextlib.suppress(MPI.Exception):
@@ -346,7 +349,7 @@ class Wire:
         while self._unchecked or self._moving():
             yield []
 
-    def _settle(self) -> Transfer[None]:
+    def _settle(self, exits: bytearray) -> Transfer[None]:
         """After a failure, send markers until every rank does: then no header is left open."""
         marker = header.pack("", None, header.CLOSING)
         while self.failure:
@@ -354,7 +357,9 @@ class Wire:
             if self._last.seen.flags == header.CLOSING:
                 break
             self._post("", marker)
-        yield from self.watch.mailbox.empty_out(self.watch.mailbox.comm)
+        mailbox = self.watch.mailbox
+        yield from mailbox.empty_out(mailbox.comm)
+        yield [mailbox.comm.Iallreduce(MPI.IN_PLACE, exits, MPI.BAND)]
 
     def _within(self, seconds: float, transfer: Transfer[None]) -> bool:
         """Run a transfer for which the other ranks may never come."""

@@ -53,6 +53,11 @@ def test_exit_0_on_all_ranks_is_success(tmp_path):
     assert read_json(tmp_path / "result.json")["status"] == "finished"
 
 
+def test_an_exit_on_all_ranks_keeps_its_status(tmp_path):
+    ended = fail(tmp_path, "exits with 5", "all")
+    assert (ended.status, ended.messages) == (5, [])
+
+
 def test_a_lone_process_keeps_pythons_own_traceback(tmp_path):
     ended = fail(tmp_path, "raises", 0, ranks=0)
     assert (ended.status, ended.messages, ended.err.count("Traceback")) == (1, [], 1)

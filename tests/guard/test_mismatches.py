@@ -227,3 +227,8 @@ def test_any_sequence_of_calls_gives_the_right_values_or_one_diagnosis(comm):
         outcomes.append(failure is None)
     assert 30 < sum(outcomes) < 120
     assert len(wire._ABANDONED) == abandoned  # every failed guard freed its communicators
+
+
+def test_a_failing_exit_on_one_rank_does_not_go_ahead_of_the_others(comm):
+    with pytest.raises(PeerError, match=r"called sys\.exit\(5\)"), Guard(comm) as guard:
+        sys.exit(5) if guard.rank == 0 else guard.barrier()
