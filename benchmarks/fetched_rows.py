@@ -19,7 +19,7 @@ def count(args):
 
     from hpctrain import Guard
     from hpctrain.cluster import launcher
-    from hpctrain.graph.loader import choose_ops
+    from hpctrain.graph.ops.choosing import choose_ops
     from hpctrain.graph.sampling.cache import Sampling
     from hpctrain.graph.sampling.loading import load_shard
     from hpctrain.graph.sampling.node_rows import NodeRows

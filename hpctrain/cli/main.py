@@ -22,6 +22,7 @@ COMMANDS = {
     "train": "train a graph model, boosted trees, or a model with sharded embeddings",
     "sweep": "train several models at once in one job",
     "predict": "write a trained model's predictions",
+    "export": "write a graph model as a state_dict for PyG",
     "inspect": "describe and verify a store or a run",
     "plot": "draw runs' curves, and each rank's time by phase",
     "run": "run your own script, with launch checks and an abort on error",

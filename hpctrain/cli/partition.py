@@ -21,7 +21,7 @@ def main(words: Sequence[str]) -> None:
     for kind in (PartitionSettings, SourceSettings, DistDglFlags, GuardSettings):
         parser.add_settings(kind)
     found = parser.read(words)
-    if found.source is None and not found.edges:
+    if found.source is None and not (found.edges or found.triples):
         parser.error("a SOURCE or --edges is needed, to say what to partition")
     if found.out is None:
         parser.error("--out is needed, to say where the store goes")

@@ -29,6 +29,7 @@ from hpctrain.workloads.settings import NeuralPredictSettings, NeuralSettings, o
 TASKS = ("classes", "multilabel", "regression", "link")
 ROLES = ("edges", "features", "labels", "ids", "train", "val", "test")
 _TASK = "what to learn (default: inferred from the labels)"
+_TARGET = "in a typed graph, the relation SRC:REL:DST or the node type to predict"
 
 
 def _parse_fan_out(text: str) -> tuple[int, ...]:
@@ -52,16 +53,36 @@ def _text_setting(text: str, metavar: str) -> Any:
     return setting(None, str, text, metavar=metavar)
 
 
+def _files(text: str) -> Any:
+    return setting((), str, text, many=True, metavar="FILE")
+
+
 @dataclass
 class SourceSettings(ReadingSettings):
     """Where a graph's edges, features and labels are, and how to read them."""
 
-    edges: tuple[str, ...] = setting((), str, "a table of edges", many=True, metavar="FILE")
-    nodes: str | None = _text_setting(
-        "a table of node ids, with optional features, labels, splits", "FILE"
+    edges: tuple[str, ...] = _files("a table of edges, or SRC:REL:DST=FILE for one relation")
+    triples: tuple[str, ...] = _files("edges as head, relation and tail, or in N-Triples")
+    nodes: tuple[str, ...] = _files(
+        "a table of node ids, with optional features, labels, splits; or TYPE=FILE"
     )
-    features: str | None = _text_setting("a table with a row of features for each node", "FILE")
-    labels: str | None = _text_setting("a table with a label for each node", "FILE")
+    features: tuple[str, ...] = _files("a table with features for each node, or TYPE=FILE")
+    labels: tuple[str, ...] = _files("a table with a label for each node, or TYPE=FILE")
+    train: tuple[str, ...] = _files("the training nodes, with or without labels; or edges")
+    valid: tuple[str, ...] = _files("the validation nodes or edges")
+    test: tuple[str, ...] = _files("the test nodes or edges")
+    target: str | None = _text_setting(_TARGET, "NAME")
+    edge_weight: str | None = _text_setting("the column that weights the messages", "COLUMN")
+    edge_features: tuple[str, ...] = setting(
+        (), str, "a column of the edges to add to their messages", many=True, metavar="COLUMN"
+    )
+    edge_time: str | None = _text_setting("the column by which links are split in time", "COLUMN")
+    ignore: tuple[str, ...] = setting(
+        (), str, "a column to leave out of the nodes' features", many=True, metavar="COLUMN"
+    )
+    categorical: tuple[str, ...] = setting(
+        (), str, "a column of the nodes whose values are categories", many=True, metavar="COLUMN"
+    )
     id: str | None = _text_setting("the column of node ids", "COLUMN")
     label: tuple[str, ...] = setting((), str, "a column of labels", many=True, metavar="COLUMN")
     src: str | None = _text_setting(
@@ -87,6 +108,20 @@ class SourceSettings(ReadingSettings):
     feature_lists: str | None = setting(
         None, ("dense", "indices"), "whether a JSON list has the values, or the indices of the 1s"
     )
+
+    def __post_init__(self) -> None:
+        for role in ("nodes", "features", "labels"):  # Code may give a single file.
+            if isinstance(given := getattr(self, role), str):
+                setattr(self, role, (given,))
+
+    @property
+    def has_edges(self) -> bool:
+        return bool(self.edges or self.triples)
+
+    def link_splits(self) -> list[tuple[int, str]]:
+        """Return each file of --train, --valid and --test after its split, if they list edges."""
+        given = (self.train, self.valid, self.test) if self.task == "link" else ()
+        return [(split, text) for split, texts in enumerate(given, 1) for text in texts]
 
 
 @dataclass
@@ -139,8 +174,8 @@ class GraphSettings(StorageSettings, NeuralSettings):
     """The settings of the built-in graph models and their training."""
 
     task: str | None = setting(None, TASKS, _TASK)
-    model: str = setting("sage", ("sage", "gcn", "gat"), "the kind of layer")
-    num_heads: int = setting(4, COUNT, "the number of attention heads in GAT's hidden layers")
+    model: str = setting("sage", ("sage", "gcn", "gat", "rgcn", "rgat"), "the kind of layer")
+    num_heads: int = setting(4, COUNT, "the number of attention heads in the hidden layers")
     num_hidden: int = setting(64, COUNT, "the width of the hidden layers")
     num_layers: int | None = setting(
         None, COUNT, "the number of layers (default: the length of --fan-out)"
@@ -164,12 +199,16 @@ class GraphSettings(StorageSettings, NeuralSettings):
         "how neighbours are drawn; with labor, nodes that share neighbours choose the same ones",
         may_change_on_resume=True,
     )
-    # Version 0.1.0 lacks these three. The workload adds them to a run's identity if they apply.
+    # Version 0.1.0 lacks these five. The workload adds them to a run's identity if they apply.
     embedding_dim: int | None = option(
-        None, COUNT, "the width of the learnt rows of a graph without features (64)"
+        None, COUNT, "the width of the learnt rows of nodes without features (64)"
     )
+    num_bases: int | None = option(
+        None, COUNT_OR_ZERO, "the matrices that all relations share in rgcn and rgat; 0 shares none"
+    )
+    target: str | None = option(None, str, _TARGET, "NAME")
     decoder: str | None = option(
-        None, ("dot", "distmult", "mlp"), "how two nodes' outputs give a link's score (dot)"
+        None, ("dot", "distmult", "mlp"), "how two nodes' outputs give a link's score"
     )
     num_negatives: int | None = option(
         None, COUNT, "the random nodes that each training edge is compared with (64)"
@@ -201,7 +240,7 @@ class GraphSettings(StorageSettings, NeuralSettings):
                 f"--num-layers is {self.num_layers}, but --fan-out has {len(self.fan_out)} numbers."
                 "\nGive one number a layer."
             )
-        if self.model == "gat" and self.num_hidden % self.num_heads:
+        if self.model in ("gat", "rgat") and self.num_hidden % self.num_heads:
             raise InputError(
                 f"--num-hidden {self.num_hidden} cannot be shared by {self.num_heads} heads.\n"
                 "Make it a multiple of --num-heads."
@@ -264,7 +303,7 @@ class GraphTrainSettings(ExampleSettings):
         if config := self.part_config:
             self.graph = self.graph or (config.parent if config.suffix == ".json" else config)
             self.out = self.out or Path("runs", self.graph.resolve().name)
-        if self.graph is None and not self.source.edges:
+        if self.graph is None and not self.source.has_edges:
             raise InputError(
                 "a STORE, a SOURCE or --edges is needed, to say what to train on.\n"
                 "See: hpctrain train graph --help"
@@ -285,12 +324,20 @@ class GraphPredictSettings(NeuralPredictSettings):
     top_k: int | None = setting(
         None, COUNT, "for a link model, write each source's best K new destinations", metavar="K"
     )
+    type: str | None = setting(
+        None, str, "in a typed graph, the type of the nodes to write", metavar="TYPE"
+    )
     storage: StorageSettings = group(StorageSettings)
     source: SourceSettings = group(SourceSettings)
     partitioning: PartitionSettings = group(PartitionSettings)
 
     def __post_init__(self) -> None:
         others = {"--top-k": self.top_k, "--only": self.only, "--what": self.what}
+        if self.type and (self.pairs or self.top_k):
+            raise InputError(
+                "--type does not apply to links, whose relation gives the types.\n"
+                "Leave it out, or name a relation with --target."
+            )
         if self.pairs and (clash := next((flag for flag in others if others[flag]), None)):
             raise InputError(f"--pairs cannot be combined with {clash}.\nLeave one of them out.")
         if self.top_k and self.what:

@@ -16,6 +16,7 @@ import h5py
 import numpy as np
 
 from hpctrain.errors import InputError
+from hpctrain.graph.graph_types import Types
 from hpctrain.guard import Guard, agreement
 from hpctrain.guard.limits import BULK_SECONDS
 from hpctrain.guard.placement import ranks_by_host, ranks_here
@@ -23,12 +24,19 @@ from hpctrain.storage import files, hdf5, visibility
 from hpctrain.text import counted
 
 KIND = "graph store"
-FORMAT = 1
+FORMAT = (
+    2  # A graph that has no types, and whose edges carry nothing, is still written as format 1.
+)
+NEGATIVES = "part-negatives.h5"
 SPLITS = ("train", "val", "test")  # A node's split is 1, 2 or 3, or 0 for none.
 
 
 def part_file(part: int) -> str:
     return f"part-{part:05d}.h5"
+
+
+def feature_dataset(node_type: int, types: int) -> str:
+    return "features" if types == 1 else f"features-{node_type}"
 
 
 def incoming_folder(path: Path, checksum: str) -> Path:
@@ -55,7 +63,10 @@ class Store:
 
     Attributes:
         nodes: The number of nodes.
-        features: The number of features of each node.
+        features: The number of features of each node, or 0 if there are several node types.
+        node_types: For each node type's name, its `nodes` and its `features`. It is empty if the
+            graph has no types.
+        edge_types: The source type, the name and the destination type of each relation.
         label_names: The names of the classes or targets, in the order of a model's outputs.
 
     Raises:
@@ -74,6 +85,9 @@ class Store:
         self.nodes: int = self.manifest["nodes"]
         self.features: int = self.manifest["features"]
         self.label_names: list[Any] = self.manifest["label_names"]  # Each output has a name.
+        self.types = types = Types(self.manifest)
+        self.node_types = {entry.name: entry for entry in types.node_types if types.is_typed}
+        self.edge_types = [tuple(relation) for relation in types.relations if types.is_typed]
         self._staged: dict[int, Path] = {}
         incoming = incoming_folder(path, self.manifest["checksum"])
         self._incoming = incoming if incoming.exists() else None
@@ -116,7 +130,7 @@ class Store:
         return store
 
     def find_damage(self, parts: Iterable[int]) -> str | None:
-        names = map(part_file, parts)
+        names = [*map(part_file, parts), *{NEGATIVES}.intersection(self.manifest["files"])]
         found = (
             files.find_damage(self._file(name), self.manifest["files"][name]) for name in names
         )
@@ -126,6 +140,16 @@ class Store:
         if self._incoming and (self._incoming / name).exists():
             return self._incoming / name
         return self.path / name
+
+    def negatives_file(self, guard: Guard) -> Path | None:
+        """Return the verified file of the negatives that came with a link split. Collective."""
+        if NEGATIVES not in self.manifest["files"]:
+            return None
+        names = [NEGATIVES] * (guard.rank == 0)
+        if problem := agreement.find_damage(guard, self._file, self.manifest["files"], names):
+            raise damaged(self.path, problem)
+        visibility.wait_for_size(self._file(NEGATIVES), self.manifest["files"][NEGATIVES]["bytes"])
+        return self._file(NEGATIVES)
 
     def _visible(self, part: int) -> Path:
         """Return a part's file, once this node no longer remembers an older one of that name."""
@@ -210,9 +234,18 @@ class Store:
             "multilabel": f"{counted(count, 'label')} a node",
             "regression": f"{counted(count, 'target')} to regress",
         }.get(manifest["task"], "no labels")
+        types, features = self.types, counted(manifest["features"], "feature")
+        if types.is_typed:
+            kinds = (
+                counted(len(types.names), "node type"),
+                counted(len(types.relations), "relation"),
+            )
+            features = ", ".join(kinds)
+            labels += f" for {types.names[types.labelled]}" * bool(manifest["task"])
+        carried = [name for name in types.edge_data if name != "relations"]
+        edges = counted(manifest["edges"], "edge") + f" (with {', '.join(carried)})" * bool(carried)
         return (
-            f"{counted(self.nodes, 'node')}, {counted(manifest['edges'], 'edge')}, "
-            f"{counted(manifest['features'], 'feature')}, {labels}; "
+            f"{counted(self.nodes, 'node')}, {edges}, {features}, {labels}; "
             f"{splits['train']:,} train, {splits['val']:,} val, {splits['test']:,} test; "
             f"{counted(len(self.parts), 'part')}, {cut:.1%} of edges cut"
-        )
+        ) + (f"\n{types.describe()}" if types.is_typed else "")

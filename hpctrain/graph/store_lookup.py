@@ -39,7 +39,9 @@ def store_for(
 
 
 def _refuse_source_flags(request: StoreRequest, path: Path) -> None:
-    plain = dataclasses.asdict(SourceSettings(task=request.source.task))
+    plain = dataclasses.asdict(
+        SourceSettings(task=request.source.task, target=request.source.target)
+    )
     given = [name for name in plain if getattr(request.source, name) != plain[name]]
     if request.partitioning.undirected and not store.Store(path).manifest["undirected"]:
         given.append("undirected")

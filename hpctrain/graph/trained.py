@@ -13,15 +13,16 @@ from hpctrain.checkpoint.reader import Checkpoint
 from hpctrain.checkpoint.restore import restore
 from hpctrain.errors import InputError
 from hpctrain.graph.links.decoders import make_decoder
-from hpctrain.graph.loader import choose_ops
-from hpctrain.graph.nn.inference import Inference
-from hpctrain.graph.nn.learnt_rows import LearntRows
+from hpctrain.graph.links.ends import Ends
+from hpctrain.graph.links.splitting import split_edges
+from hpctrain.graph.nn.assembly import Assembly
 from hpctrain.graph.nn.model import Network
+from hpctrain.graph.ops.choosing import choose_ops
 from hpctrain.graph.sampling.node_rows import NodeRows
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.graph.settings import GraphSettings
 from hpctrain.graph.store import Store
-from hpctrain.tables.table import match_names
+from hpctrain.tables.table import listed, match_names
 from hpctrain.workloads.objective import Objective
 
 _SAME_FEATURES = "Give a graph with the features that the model was trained on."
@@ -39,26 +40,34 @@ class Trained:
         schema: Mapping[str, Any],
     ) -> None:
         self._shard, self._settings = shard, settings
-        if not (store.features or settings.embedding_dim):
-            raise InputError(f"{store.manifest['source']} has no features.\n{_SAME_FEATURES}")
-        self._ops = ops = choose_ops(shard, "auto")
-        self.decoder = make_decoder(settings.decoder or "dot", settings.num_hidden, settings.seed)
+        self._require_like_training(store, schema)
+        self.ends = Ends(store, settings.target) if settings.decoder else Ends(store)
+        relations = len(self.ends.kinds) if settings.decoder else 1
+        self.decoder = make_decoder(
+            settings.decoder or "dot", settings.num_hidden, settings.seed, relations
+        )
         self.decoder.to(shard.indices.device, shard.dtype)
-        learnt = LearntRows(shard, ops, settings) if settings.embedding_dim else None
         state: dict[str, Any] = {"labels": {}, "model": {}, **self.decoder.as_state()}
-        state |= {"learnt_rows": learnt.table} if learnt else {}
         restore(shard.guard, checkpoint, state, list(state))
-        self._features = learnt.as_features() if learnt else NodeRows.from_features(shard, ops)
         self.objective = Objective(**state["labels"])
+        is_link = self.objective.task == "link"
+        if is_link and "splits" in shard.edge_data:  # The user has held these edges out.
+            shard.keep_edges(split_edges(shard, self.ends, settings.seed).is_training)
 
-        width = settings.num_hidden if self.objective.task == "link" else len(self.objective.names)
-        self._model = model = Network(shard, ops, settings, width)
-        weights, trained = state["model"], schema.get("features")
+        width = settings.num_hidden if is_link else len(self.objective.names)
+        self._assembly = assembly = Assembly(
+            shard, choose_ops(shard, "auto"), store, settings, width
+        )
+        if rows := assembly.as_state():
+            restore(shard.guard, checkpoint, rows, list(rows))
+        weights, trained, model = state["model"], schema.get("features"), assembly.model
         stored = store.manifest.get("schema", {}).get("features")
-        if trained and stored not in (None, trained):
-            weight = weights["layers.0.weight"]
-            weights["layers.0.weight"] = _rearranged(weight, trained, stored, str(store.path))
-        expected = len(weights["layers.0.weight"]) // (1 + (settings.model == "sage"))
+        is_plain, weight = isinstance(model, Network), weights["layers.0.weight"]
+        if is_plain and trained and stored not in (None, trained):
+            weight = weights["layers.0.weight"] = _rearranged(
+                weight, trained, stored, str(store.path)
+            )
+        expected = weight.shape[-2] // (1 + (is_plain and settings.model == "sage"))
         if expected != model.widths[0]:
             raise InputError(
                 f"the model takes {expected} features, but {store.manifest['source']} has "
@@ -66,12 +75,40 @@ class Trained:
             )
         model.load_state_dict(weights)
 
+    def _require_like_training(self, store: Store, schema: Mapping[str, Any]) -> None:
+        source, own = store.manifest["source"], store.manifest.get("schema", {})
+        has_features = any(entry.features for entry in store.types.node_types)
+        if not (has_features or self._settings.embedding_dim):
+            raise InputError(f"{source} has no features.\n{_SAME_FEATURES}")
+        if (expected := schema.get("layout")) != (found := store.types.layout()):
+            raise InputError(
+                f"the model was trained on a graph with {_in_words(expected)}, but {source} has "
+                f"{_in_words(found)}.\nGive a graph with the same types, and the same flags for "
+                "its edges."
+            )
+        pairs = [(schema, own)]
+        pairs += [(entry, own["types"][name]) for name, entry in schema.get("types", {}).items()]
+        for trained, stored in pairs:
+            is_fixed = bool(
+                trained.get("encoding") or expected or self._settings.num_bases is not None
+            )
+            names = trained.get("features"), stored.get("features")
+            is_reordered = is_fixed and None not in names and names[0] != names[1]
+            if is_reordered or trained.get("encoding") != stored.get("encoding"):
+                raise InputError(
+                    f"the store {store.path} has other columns, categories or scales than the "
+                    "training graph.\nGive predict the graph's files, and not a store."
+                )
+
     def outputs(self, targets: np.ndarray, scratch: Path, is_hidden: bool) -> NodeRows:
         """Return the last layer, or the last hidden one, for each rank's sorted own `targets`."""
-        model, limit = self._model, self._settings.batch_size_eval
-        depth = len(model.layers) - is_hidden
-        inference = Inference(self._shard, self._ops, model, targets, limit, scratch, depth)
-        return inference.rows(self._features)
+        depth = len(self._assembly.model.layers) - is_hidden
+        return self._assembly.inference(targets, scratch, depth).rows(self._assembly.features())
+
+
+def _in_words(layout: Mapping[str, Any] | None) -> str:
+    entries = ((name, values) for name, values in (layout or {}).items() if values)
+    return "; ".join(f"the {name} {listed(values, 8)}" for name, values in entries) or "plain edges"
 
 
 def _rearranged(weight: Any, trained: list[Any], stored: list[Any], where: str) -> torch.Tensor:

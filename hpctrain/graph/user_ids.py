@@ -2,77 +2,115 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from hpctrain.graph.graph_types import Types
+from hpctrain.graph.sampling.node_rows import NodeRows
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.graph.sources.ids import NodeIds
 from hpctrain.graph.sources.sharing import failing_together
 from hpctrain.graph.store import Store
-from hpctrain.tables.cells import as_numpy
+from hpctrain.tables.cells import Batch, as_numpy
+from hpctrain.tables.predictions import Rows
 from hpctrain.tables.table import Table
+from hpctrain.workloads.objective import Objective
 
 _CHUNK_NODES = 1 << 18
+_CHUNK_VALUES = 1 << 22
+
+
+class NodeList(NamedTuple):
+    """A table of nodes or of edges, its columns of ids, and what gives its rows' kinds."""
+
+    table: Table
+    columns: Sequence[int]
+    kinds: Callable[[Batch], np.ndarray] = lambda batch: np.zeros(len(batch), np.int64)
 
 
 class UserIds:
-    """The methods are collective. Rank 0 asks, and the other ranks answer."""
+    """The methods are collective. An id belongs to its node type, which a range of keys gives."""
 
     def __init__(self, store: Store, shard: Shard) -> None:
-        self._shard, self._source = shard, store.manifest["source"]
+        self._shard, self._source, self._types = shard, store.manifest["source"], store.types
+        self._indexes: dict[range, tuple[np.ndarray, NodeIds]] = {}
         with shard.guard.internals.busy("reading the nodes' ids"):
             self._own = store.user_ids(shard.first, shard.first + shard.count)
 
-    @functools.cached_property
-    def _index(self) -> NodeIds:
-        with self._shard.guard.internals.busy("sorting the nodes' ids"):
-            return NodeIds(self._source, len(self._own), self._own)
+    def _typed(self, ids: pa.Array, keys: range) -> pa.Array:
+        """A store keeps all ids as text if one type's are. Turn the others back into numbers."""
+        first, last = self._types.of_keys(np.array([keys.start, keys.stop - 1]))
+        has_text = any(entry.has_text_ids for entry in self._types.node_types[first : last + 1])
+        return ids.cast(pa.int64()) if self._types.is_typed and not has_text else ids
 
-    def read(
-        self, table: Table | None, columns: Sequence[int], keys: range
-    ) -> Iterator[np.ndarray]:
-        """Yield on every rank the nodes that rank 0's table names, as (rows, columns) arrays.
+    def _find(self, ids: pa.Array, keys: range) -> np.ndarray:
+        """Return the own node that has each id and one of the `keys`, or -1."""
+        shard = self._shard
+        if keys not in self._indexes:
+            rows = np.flatnonzero((shard.own_keys >= keys.start) & (shard.own_keys < keys.stop))
+            with shard.guard.internals.busy("sorting the nodes' ids"):
+                index = NodeIds(self._source, len(rows), self._typed(self._own.take(rows), keys))
+            self._indexes[keys] = np.append(rows + shard.first, -1), index
+        nodes, index = self._indexes[keys]
+        return nodes[index.find(ids)] if index.count else np.full(len(ids), -1)
+
+    def read(self, listed: NodeList | None, ranges: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield on every rank the nodes in the columns of rank 0's list, and then each row's kind.
+
+        `ranges` has the first key and the key after the last, for each kind and each column.
 
         Raises:
-            InputError: A cell is not the id of a node that has one of the `keys`.
+            InputError: A cell is not the id of a node that has such a key.
         """
-        shard, guard = self._shard, self._shard.guard
-        batches = table.batches() if table else iter(())
+        guard, batches = self._shard.guard, listed.table.batches() if listed else iter(())
         while True:
-            with guard.internals.busy("reading a list of nodes"):
-                batch = next(batches, None)
-            # A copy leaves out the rest of the buffer that a slice would be pickled with.
-            cells = batch and [pa.concat_arrays([batch.ids(column)]) for column in columns]
-            if (cells := guard.broadcast(cells)) is None:
+            asked = None
+            with failing_together(guard), guard.internals.busy("reading a list of nodes"):
+                if listed and (batch := next(batches, None)):
+                    # A copy leaves out the rest of the buffer that a slice would be pickled with.
+                    cells = [pa.concat_arrays([batch.ids(column)]) for column in listed.columns]
+                    asked = cells, listed.kinds(batch)
+            if (asked := guard.broadcast(asked)) is None:
                 return
-            nodes = np.full((len(cells[0]), len(cells)), -1)
-            for place, ids in enumerate(cells if shard.count else ()):
-                rows = self._index.find(ids)
-                found = shard.own_keys[rows]
-                fits = (rows >= 0) & (found >= keys.start) & (found < keys.stop)
-                nodes[fits, place] = rows[fits] + shard.first
+            cells, kinds = asked
+            nodes = np.full((len(kinds), len(cells)), -1)
+            for place, ids in enumerate(cells):
+                for first, stop in np.unique(ranges[np.unique(kinds), place], axis=0).tolist():
+                    rows = np.flatnonzero(ranges[kinds, place, 0] == first)
+                    nodes[rows, place] = self._find(ids.take(rows), range(first, stop))
             nodes = guard.allreduce(nodes, "max")
             with failing_together(guard):
-                if batch and (nodes < 0).any():
+                if listed and batch and (nodes < 0).any():
                     row, place = np.argwhere(nodes < 0)[0].tolist()
-                    kind = "node" if len(keys) == shard.nodes else "source"
-                    what = f"is not a {kind} of {self._source}"
-                    batch.refuse(row, columns[place], what, "Remove it from the list.")
-            yield nodes
+                    what = f"is not {self._describe(*ranges[kinds[row], place])} of {self._source}"
+                    batch.refuse(row, listed.columns[place], what, "Remove it from the list.")
+            yield np.column_stack([nodes, kinds])
 
-    def of(self, nodes: np.ndarray) -> np.ndarray:
+    def _describe(self, first: int, stop: int) -> str:
+        if self._types.is_typed:
+            return f"a node of the type {self._types.names[self._types.of_keys(np.array(first))]}"
+        return "a node" if stop - first == self._shard.nodes else "a source"
+
+    def of(self, nodes: np.ndarray, keys: range) -> np.ndarray:
         """Return the user's ids of rank 0's `nodes`. The other ranks' argument is ignored."""
-        shard = self._shard
-        nodes = nodes.astype(np.int64) if shard.guard.rank == 0 else np.empty(0, np.int64)
-        asked = shard.route(nodes).asked
-        replies = shard.guard.internals.gather(self._own.take(asked - shard.first))
+        return self.of_each(nodes if self._shard.guard.rank == 0 else nodes[:0], keys)
+
+    def of_each(self, nodes: np.ndarray, keys: range) -> np.ndarray:
+        """Return the user's ids of this rank's `nodes`, which have some of the `keys`."""
+        shard, owners = self._shard, self._shard.owners(nodes)
+        order = np.argsort(owners, kind="stable")
+        pieces = np.split(
+            nodes[order], np.bincount(owners, minlength=shard.guard.size).cumsum()[:-1]
+        )
+        asked = shard.guard.alltoall(pieces)
+        replies = shard.guard.alltoall([self._own.take(theirs - shard.first) for theirs in asked])
         if not len(nodes):
             return nodes
-        order = np.argsort(shard.owners(nodes), kind="stable")
-        return as_numpy(pa.concat_arrays(list(filter(len, replies))).take(np.argsort(order)))
+        found = pa.concat_arrays(list(filter(len, replies))).take(np.argsort(order))
+        return as_numpy(self._typed(found, keys))
 
 
 def nodes_in_order(shard: Shard, keys: range) -> Iterator[np.ndarray]:
@@ -84,3 +122,30 @@ def nodes_in_order(shard: Shard, keys: range) -> Iterator[np.ndarray]:
 def in_pieces(chunks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
     """Yield the rows of `chunks` in pieces of at most `size`."""
     return (chunk[start : start + size] for chunk in chunks for start in range(0, len(chunk), size))
+
+
+def node_rows(
+    shard: Shard,
+    types: Types,
+    outputs: NodeRows,
+    ids: UserIds,
+    chunks: Iterable[np.ndarray],
+    keys: range,
+    objective: Objective | None,
+    what: str,
+) -> Iterator[Rows]:
+    """Yield on rank 0 the predictions for the nodes that all ranks pass. Collective.
+
+    Without an `objective`, they are the `outputs` themselves. If the `keys` span several types, the
+    rows name theirs.
+    """
+    is_mixed = len(set(types.of_keys(np.array([keys.start, keys.stop - 1])).tolist())) > 1
+    for nodes in in_pieces(chunks, max(1, _CHUNK_VALUES // outputs.own.shape[1])):
+        mine = nodes if shard.guard.rank == 0 else nodes[:0]
+        values, own = outputs.fetch(shard.to_ids(mine)).cpu(), {"id": ids.of(mine, keys)}
+        if is_mixed:
+            own["type"] = np.array(types.names, object)[types.of_keys(shard.keys_of(mine))]
+        if len(mine):
+            yield own | (
+                objective.columns(values, what) if objective else {"embedding": values.numpy()}
+            )

@@ -11,18 +11,18 @@ import torch
 from hpctrain.checkpoint import layout
 from hpctrain.cluster.resources import keep_freed_memory
 from hpctrain.errors import InputError
-from hpctrain.graph.defaults import completed
+from hpctrain.graph.defaults import completed, unused_edge_data
+from hpctrain.graph.graph_types import Types
 from hpctrain.graph.links.ends import Ends, warn_of_mixed_kinds
 from hpctrain.graph.links.per_node import PerNodeLinkTask
 from hpctrain.graph.links.task import LinkTask
-from hpctrain.graph.loader import choose_ops
+from hpctrain.graph.nn.assembly import Assembly
 from hpctrain.graph.nn.inference import Inference
-from hpctrain.graph.nn.learnt_rows import LearntRows
-from hpctrain.graph.nn.model import TITLES, Network
+from hpctrain.graph.nn.model import TITLES
+from hpctrain.graph.ops.choosing import choose_ops
 from hpctrain.graph.sampling.cache import Sampling
 from hpctrain.graph.sampling.loading import load_shard
-from hpctrain.graph.sampling.node_rows import NodeRows
-from hpctrain.graph.sampling.sampler import Neighbourhood, Sampler
+from hpctrain.graph.sampling.sampler import Neighbourhood
 from hpctrain.graph.settings import GraphSettings, GraphTrainSettings
 from hpctrain.graph.store import Store
 from hpctrain.graph.store_lookup import store_for
@@ -31,6 +31,7 @@ from hpctrain.numerics.rounding import rounds_alike
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.run import Run
 from hpctrain.storage import files
+from hpctrain.text import say
 from hpctrain.training.adam import Adam
 from hpctrain.training.devices import SideStream
 from hpctrain.training.gradients import average_gradients
@@ -41,7 +42,7 @@ from hpctrain.workloads.workload import Setup, report_pooled
 
 
 class GraphWorkload(NeuralWorkload):
-    """Train GraphSAGE, GCN or GAT."""
+    """Train one of the built-in graph models."""
 
     Settings = GraphTrainSettings
 
@@ -64,24 +65,20 @@ class GraphWorkload(NeuralWorkload):
         if is_link:
             if run.rank == 0:
                 warn_of_mixed_kinds(store)
+            ends = Ends(store, settings.target)
             kind = PerNodeLinkTask if is_per_node else LinkTask
-            task = kind(shard, Ends.of(store), settings, global_batch_size)
+            task = kind(shard, ends, settings, global_batch_size, store.negatives_file(run))
         else:
             task = NodeTask(shard, objective, settings, global_batch_size)
         objective.apply_flags(settings.class_weight, settings.watch)
-        self._task, self._features = task, NodeRows.from_features(shard, ops)
-        self._learnt = None if store.features else LearntRows(shard, ops, settings)
-        self.model = model = Network(shard, ops, settings, task.output_width)
-        self._sampler = Sampler(
-            shard,
-            ops,
-            self._learnt or self._features,
-            settings.fan_out or (),
-            settings.seed,
-            model.reads_in_place,
-            model.needs_degrees,
-            is_labor=settings.sampler == "labor",
+        self._task = task
+        self._assembly = assembly = Assembly(
+            shard, ops, store, settings, task.output_width, sampling
         )
+        self.model = model = assembly.model
+        self._sampler = assembly.sampler()
+        for warning in unused_edge_data(store, is_link) if run.rank == 0 else ():
+            say(warning)
         self._side_stream = SideStream(device)
         self._trained = torch.nn.ModuleList([model, *task.modules.values()])
         self._optimizer = Adam(
@@ -98,7 +95,7 @@ class GraphWorkload(NeuralWorkload):
         path = path.relative_to(run.folder) if path.is_relative_to(run.folder) else path
         keep_freed_memory()
         labels = dataclasses.asdict(objective)
-        rows = {"learnt_rows": self._learnt.table} if self._learnt else {}
+        rows, types = assembly.as_state(), store.types
         return Setup(
             state={"model": model, "optimizer": self._optimizer, "labels": labels}
             | task.modules
@@ -112,16 +109,17 @@ class GraphWorkload(NeuralWorkload):
             summary=[
                 f"{store.manifest['source']}: {store.describe()}",
                 f"{TITLES[settings.model]} {'-'.join(map(str, model.widths))}"
-                f"{' on a learnt row for each node' * bool(rows)}, {task.describe_step()}; "
-                f"{describe_fan_out(settings.fan_out or ())}",
+                f"{_describe_rows(types)}, {task.describe_step()}; "
+                f"{describe_fan_out(settings.fan_out or ())}{' of each relation' * types.is_typed}",
                 *task.notes(),
             ],
             recorded={
                 "workload": "graph",
                 "store": str(path),
                 "undirected": store.manifest["undirected"],
-                "schema": store.manifest.get("schema"),
-            },
+                "schema": store.manifest.get("schema", {}) | when_set(layout=types.layout()),
+            }
+            | when_set(labelled_type=None if is_link else types.names[types.labelled] or None),
         )
 
     def find_store(self, run: Run) -> Path:
@@ -134,9 +132,8 @@ class GraphWorkload(NeuralWorkload):
         if step not in self._prefetched:
             self._prefetched[step] = self._prepare(run, batch[0], step)
         minibatch, sampled = self._prefetched.pop(step)
-        if self._learnt:
-            with run.internals.phase("sample and fetch"):
-                sampled = self._learnt.fetch(sampled)
+        with run.internals.phase("sample and fetch"):
+            sampled = self._assembly.with_inputs(sampled)
         self._optimizer.zero_grad()
         loss, count = None, minibatch.samples
         if count:
@@ -151,8 +148,8 @@ class GraphWorkload(NeuralWorkload):
         with run.internals.phase("update"):
             average_gradients(run, self._trained, weight=count)
             self._optimizer.step()
-            if self._learnt:
-                self._learnt.update(count)
+            if self._assembly.learnt:
+                self._assembly.learnt.update(count)
         if loss is not None:
             run.report({"train_loss": loss.detach()}, weight=count)
 
@@ -162,17 +159,9 @@ class GraphWorkload(NeuralWorkload):
             return minibatch, self._sampler.sample(minibatch.nodes, step, minibatch.hidden)
 
     def evaluate(self, run: Run) -> None:
-        settings = self.settings
-        self._inference = self._inference or Inference(
-            self._shard,
-            self._ops,
-            self.model,
-            self._task.eval_nodes,
-            settings.batch_size_eval,
-            Path(settings.stage_dir or run.folder),
-        )
-        features = self._learnt.as_features() if self._learnt else self._features
-        report_pooled(run, self._task.scores(self._inference.rows(features)))
+        assembly, scratch = self._assembly, Path(self.settings.stage_dir or run.folder)
+        self._inference = self._inference or assembly.inference(self._task.eval_nodes, scratch)
+        report_pooled(run, self._task.scores(self._inference.rows(assembly.features())))
 
 
 def _has_checkpoints(run: Run) -> bool:
@@ -199,6 +188,11 @@ def _task_of(store: Store, requested: str | None) -> str:
             "Pass --task link, or partition the graph again with its labels and the right --task."
         )
     return requested or stored
+
+
+def _describe_rows(types: Types) -> str:
+    lacking = [entry.name or "node" for entry in types.node_types if not entry.features]
+    return f" on a learnt row for each {' and '.join(lacking)}" * bool(lacking)
 
 
 def describe_fan_out(fan_out: tuple[int, ...]) -> str:

@@ -65,7 +65,7 @@ def refuse_to_predict(guard: Any, config: dict[str, Any], settings: PredictSetti
 
 BUILT_IN = {
     "graph": BuiltIn(
-        "GraphSAGE, GCN or GAT, on a store or on a graph's files",
+        "a graph neural network, on a store or on a graph's files",
         GraphTrainSettings,
         "hpctrain.graph.workload:GraphWorkload",
         GraphPredictSettings,

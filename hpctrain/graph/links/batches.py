@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpctrain.exchange import Route
+from hpctrain.graph.links.edges import edges_at
 from hpctrain.graph.links.ends import Ends
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.numerics import keyed
@@ -23,7 +24,7 @@ class EdgeSpan(NamedTuple):
 
 
 class EdgeBatches(ResumableLoader):
-    """A loader that takes each edge into a destination once an epoch. Creating it is collective.
+    """A loader that takes each link once an epoch. Creating it is collective.
 
     The edges are numbered by their destination's row in the source, and then by their place in its
     neighbour list, so the numbers do not depend on the partition. Each rank can resolve the numbers
@@ -43,7 +44,15 @@ class EdgeBatches(ResumableLoader):
         order = np.argsort(route.asked)
         nodes = np.arange(shard.first, shard.first + shard.count, dtype=keys.dtype)
         self._nodes = route.push(nodes)[order]
-        degrees = route.push(np.diff(shard.own_edges()[0]) * ends.is_destination(keys))[order]
+        self._indptr = self._offsets = shard.own_edges()[0]
+        self._places, self._keeps_loops = None, ends.are_triples
+        if (relations := shard.own_edge_data("relations")) is None:
+            degrees = np.diff(self._offsets) * ends.is_link(keys * 0, keys)
+        else:  # A node's links are only some of its edges.
+            self._places = np.flatnonzero(ends.is_link(relations, keys))
+            self._offsets = np.searchsorted(self._places, self._indptr)
+            degrees = np.diff(self._offsets)
+        degrees = route.push(degrees)[order]
         totals = np.array(guard.allgather(int(degrees.sum())))
         self._first_numbers = np.append(0, degrees.cumsum()) + totals[: guard.rank].sum()
         self._count = int(totals.sum())
@@ -63,7 +72,7 @@ class EdgeBatches(ResumableLoader):
             ]
 
     def edges(self, span: EdgeSpan) -> np.ndarray:
-        """Return the whole batch's edges on every rank, without self-loops. Collective."""
+        """Return the whole batch's links on every rank. Collective."""
         shard, firsts = self._shard, self._first_numbers
         stream = keyed.key(self._seed, "edge order", span.epoch)
         numbers = keyed.shuffled(stream, self._count, np.arange(span.start, span.stop))
@@ -74,8 +83,11 @@ class EdgeBatches(ResumableLoader):
         found[:, mine] = self._nodes[rows], numbers[mine] - firsts[rows]
         dst, places = shard.guard.allreduce(found)
 
-        indptr, sources = shard.own_edges()
-        src, mine = np.zeros_like(dst), (dst >= shard.first) & (dst < shard.first + shard.count)
-        src[mine] = sources[indptr[dst[mine] - shard.first] + places[mine]]
-        src = shard.guard.allreduce(src)
-        return np.stack([src, dst], axis=1)[src != dst].astype(sources.dtype)
+        mine = (dst >= shard.first) & (dst < shard.first + shard.count)
+        places = self._offsets[dst[mine] - shard.first] + places[mine]
+        edges = np.zeros((len(dst), 3), self._nodes.dtype)
+        edges[mine] = edges_at(
+            shard, self._indptr, places if self._places is None else self._places[places]
+        )
+        edges = shard.guard.allreduce(edges)
+        return edges[(edges[:, 0] != edges[:, 1]) | self._keeps_loops]

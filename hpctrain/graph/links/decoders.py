@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 
 from hpctrain.numerics import keyed
@@ -12,9 +13,21 @@ class Decoder(torch.nn.Module):
     """The dot product, and the base of the other decoders.
 
     A decoder computes in the type of its arguments. Swapping the two nodes gives the same score.
+    If it tells several relations apart, the left rows must have passed through `related`.
     """
 
     cost = 1  # The work for a pair, as a multiple of the dot product's.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.relations: torch.nn.Parameter | None = None
+
+    def related(self, rows: torch.Tensor, relations: np.ndarray) -> torch.Tensor:
+        """Multiply each row by the learnt weights of its relation, if there are any."""
+        if self.relations is None:
+            return rows
+        numbers = torch.from_numpy(relations.astype(np.int64).ravel()).to(self.relations.device)
+        return rows * self.relations.index_select(0, numbers).to(rows).view(rows.shape)
 
     def forward(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         """Score all pairs. The shapes (..., m, width) and (..., n, width) give (..., m, n)."""
@@ -62,7 +75,11 @@ class Mlp(Decoder):
         return hidden.relu_() @ self.output.to(left)
 
 
-def make_decoder(name: str, width: int, seed: int) -> Decoder:
-    if name == "mlp":
-        return Mlp(width, seed)
-    return DistMult(width) if name == "distmult" else Decoder()
+def make_decoder(name: str, width: int, seed: int, relations: int = 1) -> Decoder:
+    if relations == 1 and name == "distmult":
+        return DistMult(width)
+    decoder = Mlp(width, seed) if name == "mlp" else Decoder()
+    if relations > 1 and name != "dot":
+        values = uniform(keyed.key(seed, "relations"), 1.0, relations, width)
+        decoder.relations = torch.nn.Parameter(values)
+    return decoder

@@ -1,98 +1,82 @@
-"""The edges into a rank's nodes: going through them, splitting them, and looking pairs up.
+"""The edges into a rank's nodes: going through them, and looking edges up.
 
-A list of edges is an array of shape (n, 2). Each row is a source and a destination, as store ids.
+A list of edges is an array of shape (n, 3). Each row has a source and a destination, as store ids,
+and the number of a relation.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain.graph.links.ends import Ends
 from hpctrain.graph.sampling.shard import Shard
-from hpctrain.numerics import keyed
 
-# Cumulative fractions of the edges: 5% are for validation, and the next 10% for the test.
-_HELD_OUT = (0.05, 0.15)
 CHUNK_EDGES = 1 << 20
 
 
-class EdgeSplit(NamedTuple):
-    """How the edges into this rank's nodes are used."""
-
-    is_training: np.ndarray  # It has an entry for each of `shard.own_edges()`.
-    held_out: dict[str, np.ndarray]  # These are the "val" and "test" edges.
-    training_count: int  # The number of training edges on all ranks, without self-loops.
-
-
-def split_edges(shard: Shard, ends: Ends, seed: int, keeps_duplicates: bool) -> EdgeSplit:
-    """Draw the validation and test edges. Collective.
-
-    All edges between two nodes, in either direction, get the same split. A self-loop is never held
-    out. In a bipartite graph, the reverse edges only pass messages, so they are not counted.
-    """
-    indptr, sources = shard.own_edges()
-    stream, is_training = keyed.key(seed, "held out"), np.empty(len(sources), bool)
-    found: list[list[np.ndarray]] = [[np.empty((0, 2), sources.dtype)] for _ in _HELD_OUT]
-    training_count = 0
-    for start in range(0, shard.guard.allreduce(len(sources), "max"), CHUNK_EDGES):
-        chunk = sources[start : start + CHUNK_EDGES]
-        rows = _rows_of(indptr, np.arange(start, start + len(chunk)))
-        src_keys, dst_keys = shard.keys_of(chunk), shard.own_keys[rows]
-        low, high = np.minimum(src_keys, dst_keys), np.maximum(src_keys, dst_keys)
-        draws = keyed.uniform(keyed.bits(stream, low), high)
-        splits = np.where(low == high, len(_HELD_OUT), np.searchsorted(_HELD_OUT, draws, "right"))
-        is_training[start : start + len(chunk)] = splits == len(_HELD_OUT)
-        is_link = ends.is_destination(dst_keys) & (low != high)
-        training_count += int(((splits == len(_HELD_OUT)) & is_link).sum())
-        # A neighbour list is sorted, so an edge's duplicates follow it.
-        positions = np.arange(start, start + len(chunk))
-        is_first = (positions == indptr[rows]) | (chunk != sources[positions - 1])
-        edges = np.stack([chunk, (rows + shard.first).astype(chunk.dtype)], axis=1)
-        for split, chunks in enumerate(found):
-            chunks.append(edges[(splits == split) & (is_first | keeps_duplicates) & is_link])
-    held_out = dict(zip(("val", "test"), map(np.concatenate, found), strict=True))
-    return EdgeSplit(is_training, held_out, shard.guard.allreduce(training_count))
+def edges_at(shard: Shard, indptr: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Return the edges at some positions among the own edges, whose offsets are `indptr`."""
+    start = int(shard.indptr[shard.own.start])
+    sources = shard.indices[start : start + int(indptr[-1])].cpu().numpy()
+    relations, edges = shard.own_edge_data("relations"), np.zeros((len(places), 3), sources.dtype)
+    edges[:, 0], edges[:, 1] = sources[places], _rows_of(indptr, places) + shard.first
+    if relations is not None:
+        edges[:, 2] = relations[places]
+    return edges
 
 
-def _edges_into(shard: Shard, nodes: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the edges into some of this rank's nodes, in chunks."""
-    indptr, sources = shard.own_edges()
+def edges_into(shard: Shard, nodes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the positions and the list of the edges into some own nodes, in chunks."""
+    indptr, _ = shard.own_edges()
     starts = indptr[nodes - shard.first]
     offsets = np.append(0, (indptr[nodes - shard.first + 1] - starts).cumsum())
     for start in range(0, offsets[-1], CHUNK_EDGES):
         places = np.arange(start, min(start + CHUNK_EDGES, offsets[-1]))
-        rows = _rows_of(offsets, places)
-        yield np.stack([sources[starts[rows] + places - offsets[rows]], nodes[rows]], axis=1)
+        places += (starts - offsets[:-1])[_rows_of(offsets, places)]
+        yield places, edges_at(shard, indptr, places)
 
 
 def edges_from(shard: Shard, nodes: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the edges from any `nodes` into this rank's nodes, in chunks."""
     indptr, sources = shard.own_edges()
     for start in range(0, len(sources), CHUNK_EDGES):
-        places = start + np.flatnonzero(np.isin(sources[start : start + CHUNK_EDGES], nodes))
-        yield np.stack([sources[places], _rows_of(indptr, places) + shard.first], axis=1)
+        is_from = np.isin(sources[start : start + CHUNK_EDGES], nodes)
+        yield edges_at(shard, indptr, start + np.flatnonzero(is_from))
 
 
-def are_edges(shard: Shard, pairs: np.ndarray) -> np.ndarray:
-    """Return whether each pair is an edge. Collective."""
-    route = shard.route(pairs[:, 1].copy())
-    asked = np.stack([route.push(pairs[:, 0].copy()), route.asked], axis=1)
-    return route.reply(_are_own_edges(shard, asked))
+def at_owners(shard: Shard, edges: np.ndarray, end: int = 1) -> np.ndarray:
+    """Send edges to the owners of their sources (0) or of their destinations (1). Collective."""
+    return shard.route(edges[:, end].copy()).push(np.ascontiguousarray(edges))
 
 
-def _are_own_edges(shard: Shard, pairs: np.ndarray) -> np.ndarray:
-    def codes(edges: np.ndarray) -> np.ndarray:
-        return (edges[:, 1].astype(np.int64) - shard.first) * shard.nodes + edges[:, 0]
+def are_edges(shard: Shard, edges: np.ndarray) -> np.ndarray:
+    """Return whether the graph has each of `edges`. Collective."""
+    route = shard.route(edges[:, 1].copy())
+    return route.reply(find_own(shard, route.push(np.ascontiguousarray(edges)))[0])
 
-    wanted, inverse = np.unique(codes(pairs), return_inverse=True)
-    is_edge = np.zeros(len(wanted), bool)
-    for existing in map(codes, _edges_into(shard, np.unique(pairs[:, 1]))):
-        places = np.minimum(np.searchsorted(wanted, existing), len(wanted) - 1)
-        is_edge[places[wanted[places] == existing]] = True
-    return is_edge[inverse]
+
+def find_own(
+    shard: Shard, edges: np.ndarray, mask: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return which of `edges` are among the own edges, and the positions of all their copies.
+
+    With `mask`, only the own edges for which it is true count.
+    """
+    nodes, relations = np.unique(edges[:, 1]), int(edges[:, 2].max(initial=0)) + 2
+
+    def codes(rows: np.ndarray) -> np.ndarray:
+        lists = np.searchsorted(nodes, rows[:, 1]) * relations + rows[:, 2].clip(max=relations - 1)
+        return lists * shard.nodes + rows[:, 0]
+
+    wanted, inverse = np.unique(codes(edges), return_inverse=True)
+    is_edge, positions = np.zeros(len(wanted), bool), [np.empty(0, np.int64)]
+    for places, existing in edges_into(shard, nodes):
+        nearest = np.searchsorted(wanted, found := codes(existing)).clip(max=len(wanted) - 1)
+        matches = (wanted[nearest] == found) & (True if mask is None else mask[places])
+        is_edge[nearest[matches]] = True
+        positions.append(places[matches])
+    return is_edge[inverse], np.concatenate(positions)
 
 
 def _rows_of(indptr: np.ndarray, places: np.ndarray) -> np.ndarray:

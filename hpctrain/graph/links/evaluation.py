@@ -44,23 +44,25 @@ class Evaluation:
         self._shard, self.notes = shard, []
         self.count = shard.guard.allreduce(len(edges))
         self._ranking = ranking = Ranking(shard, ends, edges, cost, keyed.key(seed, name, "ranked"))
-        if len(ranking.sources) < ranking.all_sources:
+        if ranking.sources < ranking.all_sources:
             self.notes.append(
                 f"{name}_mrr, hits and recall are estimated from the edges of "
-                f"{len(ranking.sources):,} of the {ranking.all_sources:,} sources, each ranked "
+                f"{ranking.sources:,} of the {ranking.all_sources:,} sources, each ranked "
                 "among all candidates"
             )
 
         streams = keyed.bits(keyed.key(seed, name), shard.keys_of(edges[:, 0].copy()))
+        streams += edges[:, 2].astype(np.uint64)
         draws = keyed.bits(streams, shard.own_keys[edges[:, 1] - shard.first])
         if self.count > MOST_AUC_EDGES:
             is_used = keyed.uniform(keyed.key("auc"), draws) < MOST_AUC_EDGES / self.count
             edges, draws = edges[is_used], draws[is_used]
             used = shard.guard.allreduce(len(edges))
             self.notes.append(f"{name}_auc is estimated from {used:,} of the {self.count:,} edges")
-        negatives = _negatives(shard, ends, edges[:, 0], draws)
+        negatives = negatives_of(shard, ends, edges, draws)
         self._has_negative = negatives[:, 1] >= 0
         self._pairs = np.concatenate([edges, negatives[self._has_negative]])
+        self._pairs[:, 2] = ends.decoder_rows(self._pairs[:, 2])
 
     def metrics(
         self, decoder: Decoder, outputs: NodeRows, depths: list[tuple[str, int]]
@@ -83,7 +85,7 @@ class Evaluation:
 
 
 def scores_of(shard: Shard, decoder: Decoder, outputs: NodeRows, pairs: np.ndarray) -> np.ndarray:
-    """Return the scores of any number of pairs. Collective."""
+    """Return the scores of any number of the rows that `fetch_scores` takes. Collective."""
     scores = np.empty(len(pairs), np.float32)
     for start in range(0, shard.guard.allreduce(len(pairs), "max"), _CHUNK_PAIRS):
         chunk = slice(start, start + _CHUNK_PAIRS)
@@ -91,11 +93,13 @@ def scores_of(shard: Shard, decoder: Decoder, outputs: NodeRows, pairs: np.ndarr
     return scores
 
 
-def _negatives(shard: Shard, ends: Ends, sources: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """Pair each source with a random destination that it has no edge to, or -1. Collective."""
-    found, pending = np.stack([sources, np.full_like(sources, -1)], axis=1), np.arange(len(sources))
+def negatives_of(shard: Shard, ends: Ends, edges: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """Give each edge a random destination with which it is not an edge, or -1. Collective."""
+    found, pending = edges.copy(), np.arange(len(edges))
+    found[:, 1] = -1
     for _ in range(_DRAWS):
-        pairs = np.stack([sources[pending], ends.draw_destinations(shard, draws)], axis=1)
+        pairs = edges[pending]
+        pairs[:, 1] = ends.draw(shard, draws, pairs[:, 2])
         is_real = are_edges(shard, pairs) | (pairs[:, 0] == pairs[:, 1])
         found[pending[~is_real]] = pairs[~is_real]
         pending, draws = pending[is_real], keyed.mix(draws[is_real] + keyed.GAMMA)

@@ -37,7 +37,7 @@ class PerNodeLinkTask(LinkTask):
             )
             draws = keyed.bits(streams, shard.own_keys[edges[:, 1] - shard.first])
             others = shard.nodes_of((draws % np.uint64(shard.nodes)).astype(np.int64))
-            self._pairs[name] = np.concatenate([edges, np.stack([others, edges[:, 1]], axis=1)])
+            self._pairs[name] = np.concatenate([edges, np.column_stack([others, edges[:, 1:]])])
 
     def scores(self, outputs: NodeRows) -> dict[str, float]:
         guard, results = self._shard.guard, {}

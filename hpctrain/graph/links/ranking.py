@@ -1,4 +1,4 @@
-"""Ranking the destination of each held-out edge among all others, by the filtered protocol."""
+"""Ranking the ends of each held-out edge among all other nodes, by the filtered protocol."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 
 from hpctrain.graph.links import scoring
 from hpctrain.graph.links.decoders import Decoder
+from hpctrain.graph.links.edges import at_owners
 from hpctrain.graph.links.ends import Ends
 from hpctrain.graph.sampling.node_rows import NodeRows
 from hpctrain.graph.sampling.shard import Shard
@@ -18,6 +19,7 @@ from hpctrain.numerics import keyed
 MOST_PRODUCTS = 1 << 28
 FEWEST_SOURCES = 1024
 _MOST_EDGES = 1 << 20
+_GIVEN_FACTOR = 16
 
 
 class Ranks(NamedTuple):
@@ -50,39 +52,66 @@ class Ranks(NamedTuple):
 
 
 class Ranking:
-    """Ranks the destination of each of this rank's `edges` among the candidates for its source.
+    """Ranks the answer to each query that this rank's `edges` give among the query's candidates.
 
     Creating it is collective, and the shard must still have its held-out edges.
 
     Attributes:
-        sources: The sorted sources that are used, on every rank.
-        all_sources: The number of sources before sampling.
+        sources: The number of distinct queries that are used.
+        all_sources: Their number before sampling.
     """
 
     def __init__(
         self, shard: Shard, ends: Ends, edges: np.ndarray, cost: int, stream: np.uint64
     ) -> None:
-        self._shard, self._candidate_count, guard = shard, len(ends.destinations), shard.guard
-        route = shard.route(edges[:, 0].copy())
-        pairs = np.stack([route.asked, route.push(edges[:, 1].copy())], axis=1)
-        counts = guard.allreduce(np.array([len(np.unique(route.asked)), len(pairs)]))
-        self.all_sources, edge_count = counts.tolist()
+        guard, queries = shard.guard, at_owners(shard, ends.queries(edges), 0)
+        distinct = np.unique(queries[:, 0].astype(np.int64) * 2 * ends.count + queries[:, 2])
+        candidates = np.diff(ends.ranges)[distinct % (2 * ends.count)].sum()
+        counts = guard.allreduce(np.array([len(distinct), len(queries), candidates]))
+        self.all_sources, edge_count, products = counts.tolist()
+        # A split that the user gave is often a benchmark's, whose figures should be exact.
+        most = MOST_PRODUCTS * (_GIVEN_FACTOR if "splits" in shard.edge_data else 1)
         affordable = min(
-            MOST_PRODUCTS / (self._candidate_count * cost),
+            most / (products // self.all_sources * cost),
             _MOST_EDGES * self.all_sources / edge_count,
         )
         share = max(affordable, FEWEST_SOURCES / min(cost, 4)) / self.all_sources
-        pairs = pairs[keyed.uniform(stream, shard.own_keys[route.asked - shard.first]) < share]
-        pairs = np.concatenate(guard.allgather(pairs))
-        pairs = pairs[np.argsort(pairs[:, 0], kind="stable")]
-        self.sources, self._source_of = np.unique(pairs[:, 0], return_inverse=True)
-        self._destinations = pairs[:, 1]
-        self._candidates = scoring.Candidates(shard, ends, self.sources)
+        queries = queries[
+            keyed.uniform(stream, shard.own_keys[queries[:, 0] - shard.first]) < share
+        ]
+        queries = np.concatenate(guard.allgather(queries))
+        firsts = ends.ranges[queries[:, 2], 0]
+        self._by_type = [
+            _TypeRanking(shard, ends, queries[firsts == first]) for first in np.unique(firsts)
+        ]
+        self.sources = sum(len(entry.queries) for entry in self._by_type)
 
     def ranks(self, decoder: Decoder, outputs: NodeRows) -> Ranks:
         """Return the same result on every rank. Collective."""
+        found, done = [], 0
+        for entry in self._by_type:
+            ranks = entry.ranks(decoder, outputs)
+            found.append(ranks._replace(sources=ranks.sources + done))
+            done += len(entry.queries)
+        return Ranks(*map(np.concatenate, zip(*found, strict=True)))
+
+
+class _TypeRanking:
+    """The queries that have the same candidates. `rows` has a node, an answer and a kind."""
+
+    def __init__(self, shard: Shard, ends: Ends, rows: np.ndarray) -> None:
+        self._shard, self._candidate_count = shard, len(ends.candidates(rows[0, 2]))
+        rows = rows[np.lexsort((rows[:, 2], rows[:, 0]))]
+        is_new = np.diff(rows[:, ::2], axis=0, prepend=-1).any(axis=1)
+        self.queries, self._source_of = rows[is_new][:, ::2], is_new.cumsum() - 1
+        self._destinations, self._relations = rows[:, 1], ends.decoder_rows(self.queries[:, 1])
+        self._candidates = scoring.Candidates(shard, ends, self.queries)
+
+    def ranks(self, decoder: Decoder, outputs: NodeRows) -> Ranks:
         shard, guard, source_of = self._shard, self._shard.guard, self._source_of
-        sources = outputs.fetch(shard.to_ids(self.sources)).to(shard.indices.device)
+        sources = scoring.fetch_queries(
+            shard, decoder, outputs, self.queries[:, 0], self._relations
+        )
         scores = guard.allreduce(self._own_scores(decoder, sources, outputs.own))
         thresholds = torch.from_numpy(scores).to(sources.device)
         numbers = torch.from_numpy(source_of).to(sources.device)

@@ -22,12 +22,18 @@ _MAGNITUDE = (1 << 31) - 1
 
 
 def best_destinations(
-    shard: Shard, ends: Ends, decoder: Decoder, outputs: NodeRows, sources: np.ndarray, count: int
+    shard: Shard,
+    ends: Ends,
+    relation: int,
+    decoder: Decoder,
+    outputs: NodeRows,
+    sources: np.ndarray,
+    count: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the best `count` candidates for each source, as store ids and scores. Collective.
 
     All ranks pass the same `sources`. Rank 0 gets a row for each, best first, and the other ranks
-    get no rows. The source itself and the destinations of its edges are not candidates. Of equal
+    get no rows. The answers that `Candidates` counts as known are left out. Of equal
     scores, the node that comes first in the source wins. If a source has too few candidates, its
     last scores are -inf.
     """
@@ -35,9 +41,12 @@ def best_destinations(
         raise InputError(f"--top-k takes at most {_LOW_HALF:,} nodes.\nUse --pairs.")
     guard = shard.guard
     distinct, inverse = np.unique(sources, return_inverse=True)
-    rows = outputs.fetch(shard.to_ids(distinct)).to(shard.indices.device)
+    queries = np.stack([distinct, np.full_like(distinct, relation)], axis=1)
+    rows = scoring.fetch_queries(
+        shard, decoder, outputs, distinct, ends.decoder_rows(queries[:, 1])
+    )
     with guard.internals.busy("scoring the candidates"):
-        tiles = scoring.Candidates(shard, ends, distinct).tiles(decoder, rows, outputs.own)
+        tiles = scoring.Candidates(shard, ends, queries).tiles(decoder, rows, outputs.own)
         best = _best_of_own_nodes(shard, tiles, len(distinct), count)
 
     # Each rank merges the lists of some sources, so that no rank receives all lists.

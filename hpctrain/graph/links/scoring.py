@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from hpctrain.graph.links.decoders import Decoder
-from hpctrain.graph.links.edges import edges_from
+from hpctrain.graph.links.edges import at_owners, edges_from, edges_into
 from hpctrain.graph.links.ends import Ends
 from hpctrain.graph.sampling.node_rows import NodeRows
 from hpctrain.graph.sampling.shard import Shard
@@ -37,37 +37,57 @@ def pair_scores(decoder: Decoder, left: torch.Tensor, right: torch.Tensor) -> np
     return decoder.pairs(left.double(), right.double()).float().cpu().numpy()
 
 
+@torch.no_grad()
+def fetch_queries(
+    shard: Shard, decoder: Decoder, outputs: NodeRows, nodes: np.ndarray, relations: np.ndarray
+) -> torch.Tensor:
+    """Return the decoder's left rows for any nodes and its rows of `relations`. Collective."""
+    rows = outputs.fetch(shard.to_ids(nodes)).to(shard.indices.device)
+    return decoder.related(rows.double(), relations)
+
+
 def fetch_scores(
     shard: Shard, decoder: Decoder, outputs: NodeRows, pairs: np.ndarray
 ) -> np.ndarray:
-    """Return the scores of pairs of any ranks' nodes. Collective."""
-    rows = outputs.fetch(shard.to_ids(pairs.T.flatten()))
-    rows = rows.to(shard.indices.device)
-    return pair_scores(decoder, rows[: len(pairs)], rows[len(pairs) :])
+    """Score rows of a source, a destination and the decoder's row of a relation. Collective."""
+    left = fetch_queries(shard, decoder, outputs, pairs[:, 0], pairs[:, 2])
+    return pair_scores(decoder, left, outputs.fetch(shard.to_ids(pairs[:, 1])).to(left))
 
 
 class Candidates:
-    """The destinations on this rank that are new to each of the sorted `sources`.
+    """The nodes on this rank that are new answers to some queries. Creating it is collective.
 
-    Those are all but the source itself, and the ends of the edges that the shard now has from it.
+    `queries` has sorted, distinct rows of a node and a kind, and all ranks pass the same. Their
+    kinds have the same candidates. An answer is known if the shard now has that edge or, except
+    among triples, if it is the node itself.
     """
 
-    def __init__(self, shard: Shard, ends: Ends, sources: np.ndarray) -> None:
-        self._shard, self._ends = shard, ends
-        own = sources[(sources >= shard.first) & (sources < shard.first + shard.count)]
-        known = np.concatenate([np.stack([own, own], axis=1), *edges_from(shard, sources)])
-        known = known[ends.is_destination(shard.own_keys[known[:, 1] - shard.first])]
-        known = known[np.argsort(known[:, 0])]
-        # Each row has a position in `sources`, and a position in `_rows()`.
-        places = np.searchsorted(self._rows(), known[:, 1] - shard.first)
-        self._known = np.stack([np.searchsorted(sources, known[:, 0]), places], axis=1)
+    def __init__(self, shard: Shard, ends: Ends, queries: np.ndarray) -> None:
+        self._shard, self._keys = shard, ends.candidates(queries[0, 1])
+        nodes, asks_source = queries[:, 0], queries[:, 1] >= ends.count
+        is_own = (nodes >= shard.first) & (nodes < shard.first + shard.count)
+        found = [np.empty((0, 3), nodes.dtype), *edges_from(shard, nodes[~asks_source])]
+        if not ends.are_triples:
+            found.append(queries[is_own][:, [0, 0, 1]])
+        if asks_source.any():
+            into = (edges for _, edges in edges_into(shard, np.unique(nodes[asks_source & is_own])))
+            edges = at_owners(shard, np.concatenate([found[0], *into]).astype(np.int64), 0)
+            found.append(edges[:, [1, 0, 2]] + (0, 0, ends.count))
+        known, rows = np.concatenate(found).astype(np.int64), self._rows()
+        codes = nodes.astype(np.int64) * 2 * ends.count + queries[:, 1]
+        asked, answers = known[:, 0] * 2 * ends.count + known[:, 2], known[:, 1] - shard.first
+        is_used = np.isin(asked, codes) & np.isin(answers, rows)
+        # Each row has a position in `queries`, and a position in `_rows()`.
+        known = np.stack([codes.searchsorted(asked), rows.searchsorted(answers)], axis=1)[is_used]
+        self._known = known[np.argsort(known[:, 0])]
 
     def _rows(self) -> np.ndarray:
-        return np.flatnonzero(self._ends.is_destination(self._shard.own_keys))
+        keys = self._shard.own_keys
+        return np.flatnonzero((keys >= self._keys.start) & (keys < self._keys.stop))
 
     @torch.no_grad()
     def tiles(self, decoder: Decoder, sources: torch.Tensor, own: torch.Tensor) -> Iterator[Tile]:
-        """Yield all scores, given the outputs of the sources and of this rank's nodes."""
+        """Yield all scores, given the queries' rows and the outputs of this rank's nodes."""
         pairs = max(1, TILE_VALUES * (_GPU_FACTOR if sources.is_cuda else 1) // decoder.cost)
         height = max(1, min(len(sources), math.isqrt(pairs) // 2))
         width, rows = min(pairs // height, TILE_VALUES // 16), self._rows()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from hpctrain.errors import InputError
 from hpctrain.graph.links import evaluation
 from hpctrain.graph.links.batches import EdgeBatches, EdgeSpan
 from hpctrain.graph.links.decoders import make_decoder
-from hpctrain.graph.links.edges import split_edges
 from hpctrain.graph.links.ends import Ends
+from hpctrain.graph.links.given_negatives import GivenNegatives
+from hpctrain.graph.links.splitting import split_edges
 from hpctrain.graph.sampling.node_rows import NodeRows
 from hpctrain.graph.sampling.sampler import Sampler
 from hpctrain.graph.sampling.shard import Shard
@@ -36,18 +38,26 @@ class LinkTask:
     computes the outputs of about three nodes for each edge, whatever K is.
 
     Creating the task is collective. It removes the validation and test edges from `shard`.
+    `negatives` is the store's file of the negatives that came with the split, if it has one.
     """
 
     watched_metric = "val_mrr"
     _holds_out_duplicates = False
 
     def __init__(
-        self, shard: Shard, ends: Ends, settings: GraphSettings, global_batch_size: int
+        self,
+        shard: Shard,
+        ends: Ends,
+        settings: GraphSettings,
+        global_batch_size: int,
+        negatives: Path | None = None,
     ) -> None:
-        self._ends = ends
+        self._ends, self._negatives = ends, negatives
         self._shard, self._settings, self.output_width = shard, settings, settings.num_hidden
         self.eval_nodes = np.arange(shard.first, shard.first + shard.count)
-        self.decoder = make_decoder(settings.decoder or "dot", self.output_width, settings.seed)
+        self.decoder = make_decoder(
+            settings.decoder or "dot", self.output_width, settings.seed, len(ends.kinds)
+        )
         self.decoder.to(shard.indices.device, shard.dtype)
         self.modules = self.decoder.as_state()
         with shard.guard.internals.busy("holding edges out"):
@@ -59,14 +69,27 @@ class LinkTask:
             self._counts = {
                 name: shard.guard.allreduce(len(edges)) for name, edges in split.held_out.items()
             }
+            if "splits" in shard.edge_data and not any(self._counts.values()):
+                raise InputError(
+                    f"the given split has no held-out edges among {ends.describe()}.\n"
+                    "Name the relation of the split's files with --target."
+                )
             self._prepare_evaluations(
                 {name: edges for name, edges in split.held_out.items() if self._counts[name]}
             )
             shard.keep_edges(split.is_training)
-        self._edge_count = split.training_count
+        self._edge_count, self._split_notes = split.training_count, split.notes
         self.global_batch_size = self._fit_batch_size(global_batch_size)
 
     def _prepare_evaluations(self, held_out: dict[str, np.ndarray]) -> None:
+        self._evaluations: dict[str, Any]
+        if path := self._negatives:
+            self._evaluations = {
+                name: GivenNegatives(self._shard, self._ends, path, name) for name in held_out
+            }
+            if all(entry.are_shared for entry in self._evaluations.values()):
+                self.watched_metric = "val_hits@20"
+            return
         self._evaluations = {
             name: evaluation.Evaluation(
                 self._shard, self._ends, name, edges, self.decoder.cost, self._settings.seed
@@ -97,6 +120,7 @@ class LinkTask:
         return [
             f"links: {self._edge_count:,} train, {self._counts['val']:,} val, "
             f"{self._counts['test']:,} test; the candidates are {self._ends.describe()}",
+            *self._split_notes,
             *(note for entry in self._evaluations.values() for note in entry.notes),
         ]
 
@@ -110,40 +134,50 @@ class LinkTask:
         span: EdgeSpan = batch
         shard, guard, count = self._shard, self._shard.guard, self._settings.num_negatives or 1
         edges, group_size = self._batches.edges(span), min(count, self.global_batch_size)
-        start, stop = (len(edges) * rank // guard.size for rank in (guard.rank, guard.rank + 1))
-        groups = np.arange(start // group_size, -(-stop // group_size) if start < stop else 0)
+        queries, positions = _in_groups(self._ends, self._ends.queries(edges), group_size)
+        start, stop = (len(queries) * rank // guard.size for rank in (guard.rank, guard.rank + 1))
+        groups = np.unique(positions[start:stop] // group_size)
+        # This rank may have only a part of its first and last groups. They are padded.
+        slots = np.searchsorted(positions, groups[:, None] * group_size + np.arange(group_size))
+        ends, kinds = np.split(queries[slots.clip(start, max(start, stop - 1))], [2], axis=2)
         stream = keyed.key(self._settings.seed, "negatives", step)
         draws = keyed.bits(stream, (groups[:, None] * count + np.arange(count)).ravel())
-        negatives = self._ends.draw_destinations(shard, draws)
-        # This rank may have only a part of its first and last groups. They are padded.
-        slots = groups[:, None] * group_size + np.arange(group_size)
-        ends = edges[slots.clip(start, max(start, stop - 1))].transpose(0, 2, 1)
+        negatives = self._ends.draw(shard, draws, kinds[:, 0, 0].repeat(count))
+        ends, relations = ends.transpose(0, 2, 1), self._ends.decoder_rows(kinds)
         nodes, inverse = np.unique(np.append(ends, negatives), return_inverse=True)
-        own = slice(start % group_size, start % group_size + stop - start)
+        own = torch.from_numpy(positions[start:stop] - groups[:1].sum() * group_size)
 
         def loss(outputs: torch.Tensor) -> torch.Tensor:
             places = torch.from_numpy(inverse).to(outputs.device)
             end_places = places[: ends.size].view(ends.shape)
             negative_places = places[ends.size :].view(len(groups), count)
-            return self._losses(outputs, end_places, negative_places).flatten()[own].mean()
+            losses = self._losses(outputs, end_places, negative_places, relations)
+            return losses.flatten().index_select(0, own.to(outputs.device)).mean()
 
-        return Minibatch(nodes, stop - start, loss, np.concatenate([edges, edges[:, ::-1]]))
+        return Minibatch(nodes, stop - start, loss, self._ends.copies(edges, True))
 
     def _losses(
-        self, outputs: torch.Tensor, ends: torch.Tensor, negatives: torch.Tensor
+        self,
+        outputs: torch.Tensor,
+        ends: torch.Tensor,
+        negatives: torch.Tensor,
+        relations: np.ndarray,
     ) -> torch.Tensor:
         """Return each edge's cross-entropy, in a softmax over the edge and its negatives.
 
-        The arguments are rows of `outputs`, in the shapes (groups, 2, edges) and (groups, K).
+        The tensors are rows of `outputs`, in the shapes (groups, 2, edges) and (groups, K).
         """
         end_rows, negative_rows = (
             outputs.index_select(0, places.flatten()).unflatten(0, places.shape)
             for places in (ends, negatives)
         )
-        positive = self.decoder.pairs(end_rows[:, 0], end_rows[:, 1])
-        negative = self.decoder(end_rows[:, 0], negative_rows)
-        # A negative that is one of the edge's own ends does not count.
-        is_own = (ends[..., None] == negatives[:, None, None]).any(1)
+        left = self.decoder.related(end_rows[:, 0], relations)
+        positive = self.decoder.pairs(left, end_rows[:, 1])
+        negative = self.decoder(left, negative_rows)
+        # A negative that is one of the edge's ends does not count, unless it could be an answer.
+        is_own = (ends[:, int(self._ends.are_triples) :, :, None] == negatives[:, None, None]).any(
+            1
+        )
         negative = negative.masked_fill(is_own, -math.inf)
         return torch.cat([positive[..., None], negative], -1).logsumexp(-1) - positive
 
@@ -154,3 +188,15 @@ class LinkTask:
             for split, entry in self._evaluations.items()
             for name, value in entry.metrics(self.decoder, outputs, depths).items()
         }
+
+
+def _in_groups(ends: Ends, queries: np.ndarray, group_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Sort queries by their candidates' type. Return them, and their positions in the groups.
+
+    A group shares its negatives, so each type begins a new group.
+    """
+    _, types, counts = np.unique(
+        ends.ranges[queries[:, 2], 0], return_inverse=True, return_counts=True
+    )
+    order, padding = np.argsort(types, kind="stable"), -counts % group_size
+    return queries[order], np.arange(len(order)) + (padding.cumsum() - padding)[types[order]]

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from hpctrain.graph.nn.model import Network
-from hpctrain.graph.ops.interface import Ops
+from hpctrain.graph.nn.relational_model import RelationalNetwork
+from hpctrain.graph.ops.interface import Block, Inputs, Ops
 from hpctrain.graph.sampling.node_rows import NodeRows
+from hpctrain.graph.sampling.relations import RelationLists
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.guard.placement import my_budget
 from hpctrain.training.devices import fits_on
@@ -36,6 +38,7 @@ class Inference:
         scratch: The folder for a layer's outputs if they do not fit in memory. If it is not on a
             local disk, a temporary folder is used.
         depth: The number of layers to apply. The default is all of them.
+        lists: The edges by relation, for a relational model.
 
     Attributes:
         nodes_by_layer: The own nodes whose outputs are computed at each layer.
@@ -45,13 +48,14 @@ class Inference:
         self,
         shard: Shard,
         ops: Ops,
-        model: Network,
+        model: Network | RelationalNetwork,
         targets: np.ndarray,
         max_nodes: int,
         scratch: Path,
         depth: int | None = None,
+        lists: RelationLists | None = None,
     ) -> None:
-        self._shard, self._ops, self._model = shard, ops, model
+        self._shard, self._ops, self._model, self._lists = shard, ops, model, lists
         self._max_nodes, self._scratch = max_nodes, scratch
         self._budget = my_budget(shard.guard)
         self.nodes_by_layer = [torch.from_numpy(targets).to(shard.indices)]
@@ -74,29 +78,21 @@ class Inference:
         """Return one layer's outputs for `nodes`, computed a chunk at a time."""
         shard, model = self._shard, self._model
         in_width, out_width = model.widths[layer : layer + 2]
-        projected = (
-            self._project(layer, rows, nodes)
-            if model.is_plain_sage and 2 * out_width < in_width
-            else None
-        )
+        projected = None
+        if isinstance(model, Network) and model.is_plain_sage and 2 * out_width < in_width:
+            projected = self._project(model, layer, rows, nodes)
         own_rows, row_count = shard.hosts.place(len(nodes))
         table = self._allocate(row_count, out_width)
         out, done = table[own_rows], 0
         row_bytes = (out_width if projected else max(in_width, out_width)) * shard.dtype.itemsize
         chunk_bytes = min(CHUNK_BYTES, self._budget.limit // 16)
         max_nodes = min(self._max_nodes, max(1, chunk_bytes // (in_width * shard.dtype.itemsize)))
-        for chunk in shard.guard.steps(self._chunks(nodes, chunk_bytes // row_bytes, max_nodes)):
+        for chunk in shard.guard.steps(
+            chunks_of(shard, nodes, chunk_bytes // row_bytes, max_nodes)
+        ):
             chunk = nodes[:0] if chunk is None else chunk
-            indptr, neighbours = self._all_neighbours(chunk)
-            inputs, block = (projected or rows).locate(
-                chunk, indptr, neighbours, model.reads_in_place
-            )
-            if model.needs_degrees:
-                block = block._replace(
-                    dst_degrees=indptr.diff().to(chunk),
-                    src_degrees=shard.degrees_of(neighbours, self._ops),
-                )
-            if projected:
+            inputs, block = self._block(chunk, projected or rows)
+            if projected and isinstance(model, Network):
                 out[done : done + len(chunk)] = model.apply_projected(
                     layer, rows.local_rows(chunk), inputs, block
                 )
@@ -105,7 +101,26 @@ class Inference:
             done += len(chunk)
         return NodeRows.from_table(shard, self._ops, table, own_rows, nodes)
 
-    def _project(self, layer: int, rows: NodeRows, nodes: torch.Tensor) -> NodeRows | None:
+    def _block(self, nodes: torch.Tensor, rows: NodeRows) -> tuple[Inputs, Block]:
+        """Return the input rows and the block of all edges into `nodes`."""
+        shard, ops, lists, model = self._shard, self._ops, self._lists, self._model
+        if lists:
+            keys = shard.local_values(shard.keys, nodes)
+            drawn = lists.sample(ops, nodes - shard.local_first, keys, -1, np.uint64(0))
+        indptr, neighbours = drawn[:2] if lists else all_neighbours(shard, ops, nodes)
+        inputs, block = rows.locate(nodes, indptr, neighbours, model.reads_in_place)
+        if lists:
+            block = block._replace(dst_keys=keys, carried=drawn[2])
+        if model.needs_degrees:
+            block = block._replace(dst_degrees=indptr.diff().to(nodes))
+            if lists:
+                return inputs, lists.with_weighted_degrees(block, nodes, neighbours, ops)
+            block = block._replace(src_degrees=shard.degrees_of(neighbours, ops))
+        return inputs, block
+
+    def _project(
+        self, model: Network, layer: int, rows: NodeRows, nodes: torch.Tensor
+    ) -> NodeRows | None:
         """Multiply all input rows by the neighbour weights, before they are aggregated.
 
         If a layer's outputs are narrower than its inputs, this shortens the rows that are fetched
@@ -128,7 +143,7 @@ class Inference:
             for start in range(own.start, own.stop, chunk_rows):
                 stop = min(start + chunk_rows, own.stop)
                 inputs = rows.read(torch.arange(start, stop))
-                projected[start:stop] = self._model.project_neighbours(layer, inputs)
+                projected[start:stop] = model.project_neighbours(layer, inputs)
         shard.guard.barrier()
         return dataclasses.replace(rows, table=projected, cached=rows.cached[:0])
 
@@ -160,34 +175,35 @@ class Inference:
         is_needed = shard.hosts.empty((shard.local_count,), bool)
         is_needed[shard.own] = False
         is_needed[nodes.cpu().numpy() - shard.local_first] = True
-        chunks = list(self._chunks(nodes, CHUNK_BYTES // 256, self._max_nodes))
+        chunks = list(chunks_of(shard, nodes, CHUNK_BYTES // 256, self._max_nodes))
         chunks += [nodes[:0]] * (shard.guard.allreduce(len(chunks), "max") - len(chunks))
         for chunk in chunks:
-            neighbours = self._ops.relabel(chunk[:0], self._all_neighbours(chunk)[1])[0]
+            neighbours = self._ops.relabel(chunk[:0], all_neighbours(shard, self._ops, chunk)[1])[0]
             route = shard.route_to_hosts(neighbours.cpu().numpy())
             is_needed[route.asked - shard.local_first] = True
         shard.guard.barrier()
         return shard.to_ids(np.flatnonzero(is_needed[shard.own]) + shard.first)
 
-    def _all_neighbours(self, nodes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        shard = self._shard
-        return self._ops.sample(
-            shard.indptr, shard.indices, nodes - shard.local_first, nodes, -1, np.uint64(0)
-        )
 
-    def _chunks(
-        self, nodes: torch.Tensor, max_edges: int, max_nodes: int
-    ) -> Iterator[torch.Tensor]:
-        """Split `nodes` into consecutive chunks that have a limited number of edges and nodes."""
-        rows = nodes - self._shard.local_first
-        # A node costs as much as three edges: its own row, and both halves of the gathered row.
-        costs = (
-            (self._shard.indptr[rows + 1] - self._shard.indptr[rows] + 3).cumsum(0).cpu().numpy()
-        )
-        start = 0
-        while start < len(nodes):
-            spent = costs[start - 1] if start else 0
-            fitting = int(np.searchsorted(costs, spent + max_edges, "right"))
-            stop = min(max(fitting, start + 1), start + max_nodes)
-            yield nodes[start:stop]
-            start = stop
+def all_neighbours(
+    shard: Shard, ops: Ops, nodes: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return ops.sample(
+        shard.indptr, shard.indices, nodes - shard.local_first, nodes, -1, np.uint64(0)
+    )
+
+
+def chunks_of(
+    shard: Shard, nodes: torch.Tensor, max_edges: int, max_nodes: int
+) -> Iterator[torch.Tensor]:
+    """Split local `nodes` into consecutive chunks that have a limited number of edges and nodes."""
+    rows = nodes - shard.local_first
+    # A node costs as much as three edges: its own row, and both halves of the gathered row.
+    costs = (shard.indptr[rows + 1] - shard.indptr[rows] + 3).cumsum(0).cpu().numpy()
+    start = 0
+    while start < len(nodes):
+        spent = costs[start - 1] if start else 0
+        fitting = int(np.searchsorted(costs, spent + max_edges, "right"))
+        stop = min(max(fitting, start + 1), start + max_nodes)
+        yield nodes[start:stop]
+        start = stop

@@ -17,17 +17,17 @@ _CHUNK_VALUES = 1 << 22
 
 
 class LearntRows:
-    """A sharded table that has a row for each node, found by the node's row in the source.
+    """A sharded table that has a row for each of `count` nodes, in the source's order.
 
     A sampler takes it in place of the features. The methods are collective.
     """
 
-    def __init__(self, shard: Shard, ops: Ops, settings: GraphSettings) -> None:
+    def __init__(self, shard: Shard, ops: Ops, settings: GraphSettings, count: int) -> None:
         assert settings.embedding_dim is not None
         self._shard, self._ops = shard, ops
         self.table = ShardedEmbedding(
             settings.embedding_dim,
-            rows=shard.nodes,
+            rows=count,
             optimizer="adam",
             lr=settings.lr,
             seed=settings.seed,
@@ -48,7 +48,7 @@ class LearntRows:
 
     def fetch(self, sampled: Neighbourhood) -> Neighbourhood:
         """Replace the ids that `locate` gave with their current rows."""
-        rows = self._rows(sampled.inputs[0]).to(self._shard.indices.device)
+        rows = self.rows(sampled.inputs[0]).to(self._shard.indices.device)
         return sampled._replace(inputs=(rows, rows.detach()[:0]))
 
     def update(self, weight: int) -> None:
@@ -61,12 +61,13 @@ class LearntRows:
         shard, step = self._shard, max(1, _CHUNK_VALUES // self.table.dim)
         rows = torch.empty(shard.count, self.table.dim, dtype=shard.dtype)
         for start in range(0, shard.guard.allreduce(shard.count, "max"), step):
-            rows[start : start + step] = self._rows(
+            rows[start : start + step] = self.rows(
                 torch.tensor(shard.own_keys[start : start + step])
             )
         nodes = torch.from_numpy(np.arange(shard.first, shard.first + shard.count))
         return NodeRows.from_own(shard, self._ops, rows, nodes.to(shard.indices))
 
-    def _rows(self, ids: torch.Tensor) -> torch.Tensor:
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        """Return the table's rows. `update` applies the gradients of the last call's."""
         fetch_rows(self._shard.guard, self.table, {self.table: ids})
         return self.table(ids)

@@ -15,7 +15,7 @@ from hpctrain.graph.settings import GraphSettings
 from hpctrain.numerics import keyed
 from hpctrain.numerics.compiled import compile_once
 
-TITLES = {"sage": "GraphSAGE", "gcn": "GCN", "gat": "GAT"}
+TITLES = {"sage": "GraphSAGE", "gcn": "GCN", "gat": "GAT", "rgcn": "R-GCN", "rgat": "R-GAT"}
 
 
 class Network(torch.nn.Module):

@@ -28,6 +28,10 @@ class Block(NamedTuple):
         dst_keys: Each output node's row number in the source graph, which keys its random draws.
         dst_degrees: Each output node's in-degree in the whole graph, if the model needs it.
         src_degrees: The in-degree of each edge's source node, if the model needs it.
+        carried: For a relational model, a float32 row for each edge: the number of its relation,
+            its weight, and its features. An output node's edges are sorted by relation.
+        weighted_degrees: The sum of the weights into each output node and then into each edge's
+            source node, if the model needs it.
     """
 
     dst_index: torch.Tensor
@@ -36,6 +40,8 @@ class Block(NamedTuple):
     dst_keys: torch.Tensor
     dst_degrees: torch.Tensor | None = None
     src_degrees: torch.Tensor | None = None
+    carried: torch.Tensor | None = None
+    weighted_degrees: torch.Tensor | None = None
 
 
 class Dropout(NamedTuple):
@@ -86,6 +92,23 @@ class Ops(SamplingOps, Protocol):
 
     def gather_mean(self, table: torch.Tensor, extra: torch.Tensor, block: Block) -> torch.Tensor:
         """Return the aggregation `Mean`, for inference. The rows must not be float16."""
+
+    def segment_sums(
+        self,
+        table: torch.Tensor,
+        indptr: torch.Tensor,
+        indices: torch.Tensor,
+        weights: torch.Tensor,
+    ) -> torch.Tensor:
+        """Return, for each segment of the edges, the sum of `weights * table[indices]`."""
+
+    def segment_dots(
+        self, table: torch.Tensor, indptr: torch.Tensor, indices: torch.Tensor, rows: torch.Tensor
+    ) -> torch.Tensor:
+        """Return, for each edge, the dot product of `table[index]` with its segment's row."""
+
+    def activate(self, h: torch.Tensor, keys: torch.Tensor, dropout: Dropout) -> torch.Tensor:
+        """Return `dropout(relu(h))`. A row's draws depend on its entry in `keys`."""
 
     def layer(
         self,

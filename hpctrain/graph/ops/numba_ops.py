@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hpctrain.graph.ops import backward
+from hpctrain.graph.ops import backward, segments
 from hpctrain.graph.ops.activation import activate
 from hpctrain.graph.ops.aggregators import AttentionAggregator, SumAggregator, as_array
 from hpctrain.graph.ops.interface import Aggregation, Attention, Block, Dropout, Inputs, Mean
@@ -202,6 +202,23 @@ class NumbaOps(NumbaSampling):
         aggregator = SumAggregator((table, extra), block, Mean(), out.dtype)
         map_ranges(lambda low, high: aggregator.forward(slice(low, high), out[low:high]), len(out))
         return torch.from_numpy(out)
+
+    def segment_sums(
+        self,
+        table: torch.Tensor,
+        indptr: torch.Tensor,
+        indices: torch.Tensor,
+        weights: torch.Tensor,
+    ) -> torch.Tensor:
+        return segments.SegmentSums.apply(table, indptr, indices, weights)
+
+    def segment_dots(
+        self, table: torch.Tensor, indptr: torch.Tensor, indices: torch.Tensor, rows: torch.Tensor
+    ) -> torch.Tensor:
+        return segments.SegmentDots.apply(table, indptr, indices, rows)
+
+    def activate(self, h: torch.Tensor, keys: torch.Tensor, dropout: Dropout) -> torch.Tensor:
+        return segments.Activation.apply(h, keys, dropout)
 
     def layer(
         self,

@@ -26,6 +26,37 @@ class TorchOps(TorchSampling):
             table, block = self._rows_in_use(table, extra, block)
         return _mean(table, block)
 
+    def segment_sums(
+        self,
+        table: torch.Tensor,
+        indptr: torch.Tensor,
+        indices: torch.Tensor,
+        weights: torch.Tensor,
+    ) -> torch.Tensor:
+        if len(indices) == 0:
+            return table.new_zeros(len(indptr) - 1, table.shape[1])
+        return functional.embedding_bag(
+            indices.long(),
+            table.contiguous(),
+            indptr[:-1],
+            mode="sum",
+            per_sample_weights=weights.contiguous(),
+        )
+
+    def segment_dots(
+        self, table: torch.Tensor, indptr: torch.Tensor, indices: torch.Tensor, rows: torch.Tensor
+    ) -> torch.Tensor:
+        by_edge = rows.repeat_interleave(indptr.diff(), 0, output_size=len(indices))
+        return (table.index_select(0, indices) * by_edge).sum(1)
+
+    def activate(self, h: torch.Tensor, keys: torch.Tensor, dropout: Dropout) -> torch.Tensor:
+        h = torch.relu(h)
+        if not dropout.threshold or len(h) == 0:
+            return h
+        bits = words(keys, dropout.stream, (h.shape[1] + 3) // 4)
+        draws = bits.view(torch.int16)[:, : h.shape[1]].int() & 0xFFFF
+        return torch.where(draws < dropout.threshold, 0, h * dropout.scale)
+
     def layer(
         self,
         inputs: Inputs,
@@ -43,10 +74,13 @@ class TorchOps(TorchSampling):
             table, block = self._rows_in_use(table, extra, block)
             table = table.to(weight.dtype)
         if isinstance(aggregation, Attention):
-            rows = _attend(table, block, aggregation.vectors)
+            rows = self._attend(table, block, aggregation.vectors)
         elif isinstance(aggregation, WeightedSum):
-            sums = _weighted_sums(table, block, aggregation.edges) * aggregation.scales[:, None]
-            rows = sums + table.index_select(0, block.dst_index) * aggregation.own[:, None]
+            sums = self.segment_sums(table, block.indptr, block.indices, aggregation.edges)
+            rows = (
+                sums * aggregation.scales[:, None]
+                + table.index_select(0, block.dst_index) * aggregation.own[:, None]
+            )
         else:
             rows = _mean(table, block)
         if in_bfloat16:
@@ -56,7 +90,26 @@ class TorchOps(TorchSampling):
             h = (rows @ by_head).transpose(0, 1).flatten(1).to(bias.dtype) + bias
         else:
             h = (rows @ weight).to(bias.dtype) + bias
-        return h if dropout is None else _activate(h, block.dst_keys, dropout)
+        return h if dropout is None else self.activate(h, block.dst_keys, dropout)
+
+    def _attend(self, table: torch.Tensor, block: Block, vectors: torch.Tensor) -> torch.Tensor:
+        """Return the aggregation `Attention`, with one matrix for each head."""
+        own_rows = table.index_select(0, block.dst_index)
+        src_terms, dst_terms = table @ vectors[0].T, own_rows @ vectors[1].T
+        edge_dst = torch.repeat_interleave(block.indptr.diff(), output_size=len(block.indices))
+        own_scores = src_terms.index_select(0, block.dst_index) + dst_terms
+        scores = src_terms.index_select(0, block.indices) + dst_terms.index_select(0, edge_dst)
+        own_scores, scores = (
+            functional.leaky_relu(x, NEGATIVE_SLOPE) for x in (own_scores, scores)
+        )
+        scatter_index = edge_dst[:, None].expand_as(scores)
+        highest = own_scores.detach().scatter_reduce(0, scatter_index, scores.detach(), "amax")
+        own_weights, weights = (own_scores - highest).exp(), (scores - highest[edge_dst]).exp()
+        sums = torch.stack(
+            [self.segment_sums(table, block.indptr, block.indices, head) for head in weights.T]
+        )
+        denominators = own_weights.index_add(0, edge_dst, weights)
+        return (sums + own_rows * own_weights.T[..., None]) / denominators.T[..., None]
 
     def _rows_in_use(
         self, table: torch.Tensor, extra: torch.Tensor, block: Block
@@ -73,41 +126,3 @@ def _mean(table: torch.Tensor, block: Block) -> torch.Tensor:
         return torch.cat([table[:0], table[:0]], dim=1)
     means = functional.embedding_bag(block.indices.long(), table, block.indptr[:-1], mode="mean")
     return torch.cat([table[block.dst_index.long()], means], dim=1)
-
-
-def _weighted_sums(table: torch.Tensor, block: Block, weights: torch.Tensor) -> torch.Tensor:
-    """Return each output node's sum of neighbour rows, with one weight for each edge."""
-    if len(block.indices) == 0:
-        return table.new_zeros(len(block.dst_index), table.shape[1])
-    return functional.embedding_bag(
-        block.indices.long(),
-        table.contiguous(),
-        block.indptr[:-1],
-        mode="sum",
-        per_sample_weights=weights.contiguous(),
-    )
-
-
-def _attend(table: torch.Tensor, block: Block, vectors: torch.Tensor) -> torch.Tensor:
-    """Return the aggregation `Attention`, with one matrix for each head."""
-    own_rows = table.index_select(0, block.dst_index)
-    src_terms, dst_terms = table @ vectors[0].T, own_rows @ vectors[1].T
-    edge_dst = torch.repeat_interleave(block.indptr.diff(), output_size=len(block.indices))
-    own_scores = src_terms.index_select(0, block.dst_index) + dst_terms
-    scores = src_terms.index_select(0, block.indices) + dst_terms.index_select(0, edge_dst)
-    own_scores, scores = (functional.leaky_relu(x, NEGATIVE_SLOPE) for x in (own_scores, scores))
-    scatter_index = edge_dst[:, None].expand_as(scores)
-    highest = own_scores.detach().scatter_reduce(0, scatter_index, scores.detach(), "amax")
-    own_weights, weights = (own_scores - highest).exp(), (scores - highest[edge_dst]).exp()
-    sums = torch.stack([_weighted_sums(table, block, head) for head in weights.T])
-    denominators = own_weights.index_add(0, edge_dst, weights)
-    return (sums + own_rows * own_weights.T[..., None]) / denominators.T[..., None]
-
-
-def _activate(h: torch.Tensor, keys: torch.Tensor, dropout: Dropout) -> torch.Tensor:
-    h = torch.relu(h)
-    if not dropout.threshold or len(h) == 0:
-        return h
-    bits = words(keys, dropout.stream, (h.shape[1] + 3) // 4)
-    draws = bits.view(torch.int16)[:, : h.shape[1]].int() & 0xFFFF
-    return torch.where(draws < dropout.threshold, 0, h * dropout.scale)

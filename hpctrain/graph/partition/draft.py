@@ -20,7 +20,7 @@ from hpctrain.storage.lock import Lock
 from hpctrain.text import say
 
 _RECORD = "stages.json"
-_LAYOUT = 1  # Raise this when a stage's files or results change, so that older ones are not used.
+_LAYOUT = 2  # Raise this when a stage's files or results change, so that older ones are not used.
 
 
 class SavedArray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ from hpctrain.errors import InputError
 from hpctrain.graph import store
 from hpctrain.graph.partition.writer import partition
 from hpctrain.graph.settings import PartitionSettings, SourceSettings, StoreRequest
-from hpctrain.graph.sources.array_source import ArraySource
 from hpctrain.graph.sources.example import example
 from hpctrain.graph.sources.opening import open_source, paths_of
 from hpctrain.graph.sources.source import Source
+from hpctrain.graph.sources.typed.arrays import source_of_arrays
 from hpctrain.guard import Guard, agreement
 from hpctrain.storage import files
 from hpctrain.tables.formats.named_arrays import arrays_of
@@ -78,6 +78,10 @@ def write_store(
     split: int = 0,
     drop_dangling: bool = False,
     overwrite: bool = False,
+    edge_weight: str | None = None,
+    edge_features: Sequence[str] = (),
+    edge_time: str | None = None,
+    target: str | None = None,
 ) -> store.Store:
     """Partition a graph in memory, as `hpctrain partition` does one in files.
 
@@ -86,7 +90,8 @@ def write_store(
     Args:
         guard: The job's guard or run.
         graph: A dict of arrays, or an object such as PyG's `Data`. It needs `edge_index`. It may
-            have `x`, `y`, `node_ids`, and masks or lists of the splits.
+            have `x`, `y`, `node_ids`, and masks or lists of the splits. A typed graph is a
+            `HeteroData`, or a dict with such arrays for each node type and each `(src, name, dst)`.
         out: The folder to write.
         num_parts: The number of parts. The default is the number of ranks.
         part_method: "metis" or "random".
@@ -97,6 +102,10 @@ def write_store(
         split: Which split to use, if the masks hold several.
         drop_dangling: Whether to leave out the edges of unknown nodes, and not refuse them.
         overwrite: Whether to replace a store that is already at `out`.
+        edge_weight: The name of the array that weights the messages.
+        edge_features: The names of the arrays to add to the messages.
+        edge_time: The name of the array by which links are split in time.
+        target: The node type to predict, if several types have labels.
 
     Returns:
         The store that was written.
@@ -109,7 +118,11 @@ def write_store(
     if task not in (None, "classes", "multilabel", "regression", "link"):
         raise InputError(f"task is {task!r}.\nUse classes, multilabel, regression or link.")
     reading = SourceSettings(task=task, split=str(split), drop_dangling=drop_dangling)
-    source = ArraySource("the graph", arrays_of("the graph", graph), reading)
+    reading.edge_weight, reading.edge_time, reading.target = edge_weight, edge_time, target
+    reading.edge_features = (
+        (edge_features,) if isinstance(edge_features, str) else (*edge_features,)
+    )
+    source = source_of_arrays("the graph", arrays_of("the graph", graph), reading)
     partitioning = PartitionSettings(
         num_parts, part_method, undirected, balance_train, balance_edges
     )

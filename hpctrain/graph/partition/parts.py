@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpctrain.graph import store
+from hpctrain.graph.graph_types import EDGE_COLUMNS, NodeType
 from hpctrain.graph.partition.adjacency import Graph
+from hpctrain.graph.partition.edge_data import word_type, words_of
 from hpctrain.graph.partition.shuffle import ListShuffle, gather
 from hpctrain.graph.partition.workspace import (
     NodeTable,
@@ -28,6 +30,16 @@ from hpctrain.storage.files import Receipt
 from hpctrain.tables.cells import as_numpy, is_text
 
 _HELD_BYTES = 1 << 27  # A rank keeps at most this much of a column in memory.
+
+
+class Contents(NamedTuple):
+    """What this rank has of the graph. The features are still in the source."""
+
+    graph: Graph
+    nodes: sharing.NodeShare
+    types: list[NodeType]
+    layout: Mapping[str, int]  # This is the width of each column of the edges.
+    columns: Mapping[str, Graph]
 
 
 class _Column:
@@ -67,6 +79,14 @@ class _Column:
     def values(self, part: int) -> Iterator[np.ndarray]:
         return (values for _, values in self.lists(part))
 
+    def dataset(
+        self, part: int, name: str, shape: tuple[int, ...], sent: Any, stored: Any
+    ) -> hdf5.Dataset:
+        """Return a part's dataset of the type `stored`, for words that were sent as `sent`."""
+        return hdf5.Dataset(
+            name, np.dtype(stored), shape, lambda: (words.view(sent) for words in self.values(part))
+        )
+
 
 def _first_parts(parts: int, ranks: int) -> np.ndarray:
     """Return the first part that each rank writes, followed by the number of parts."""
@@ -77,18 +97,17 @@ def write_parts(
     work: Workspace,
     folder: Path,
     source: Source,
-    graph: Graph,
-    nodes: sharing.NodeShare,
+    contents: Contents,
     assignment: np.ndarray,
     new_ids: np.ndarray,
     parts: int,
-    width: int,
 ) -> tuple[list[dict[str, int]], dict[str, Receipt], int]:
-    """Write the parts' files, and discard `graph`. Collective.
+    """Write the parts' files, and discard the edges of `contents`. Collective.
 
     Returns:
         On rank 0, each part's counts, each file's receipt, and a digest of the features.
     """
+    graph, nodes, types, layout, _ = contents
     guard, count, degrees = work.guard, graph.ranges.count, graph.degrees()
 
     def by_part(weights: np.ndarray | None) -> np.ndarray:
@@ -104,6 +123,14 @@ def write_parts(
         indices = gather(table.values, piece.indices)
         lists.send_lists(new_ids[rows], assignment[rows], piece.indptr, indices)
     graph.discard()
+    carried = {}
+    for name, words in words_of(layout).items():
+        carried[name] = _Column(
+            work, bounds, words * int(sizes["edges"].sum()) + 2 * count, np.int32
+        )
+        for rows, piece in contents.columns[name].rounds():
+            carried[name].send_lists(new_ids[rows], assignment[rows], piece.indptr, piece.indices)
+        contents.columns[name].discard()
 
     fields = {"indptr": degrees, "split": nodes.split}
     fields["source_ids"] = np.arange(graph.ranges.first, graph.ranges.stop)
@@ -123,13 +150,21 @@ def write_parts(
     records, record_type = _send_records(work, bounds, new_ids, assignment, fields)
     del fields, degrees
 
-    features, digest = _Column(work, bounds, count * (width + 2), np.int32), 0
-    for first, block in sharing.read_features(guard, source, count, width) if width else ():
-        work.progress(f"reading the features, {first / count:.0%} done")
-        digest += keyed.digest(keyed.row_sums(block), np.arange(first, first + len(block)))
-        ids = table.values[first : first + len(block)]
-        for rows in work.batches(len(block), width):
-            features.send_rows(ids[rows], bounds.searchsorted(ids[rows], "right") - 1, block[rows])
+    features, digest, start = [], 0, 0
+    for name, size, width, _ in types:
+        column = _Column(work, bounds, size * (width + 2), np.int32)
+        blocks = sharing.read_features(guard, source.of_type(name), size, width) if width else ()
+        for row, block in blocks:
+            work.progress(f"reading the features, {(first := start + row) / count:.0%} done")
+            digest += keyed.digest(keyed.row_sums(block), np.arange(first, first + len(block)))
+            ids = table.values[first : first + len(block)]
+            for rows in work.batches(len(block), width):
+                column.send_rows(
+                    ids[rows], bounds.searchsorted(ids[rows], "right") - 1, block[rows]
+                )
+        own = slice(*(max(0, key - graph.ranges.first) for key in (start, start + size)))
+        features.append((column, guard.allreduce(np.bincount(assignment[own], minlength=parts))))
+        start += size
 
     def write(part: int) -> tuple[dict[str, int], Receipt]:
         counts = {name: int(totals[part]) for name, totals in sizes.items()} | {"cut_edges": 0}
@@ -140,19 +175,22 @@ def write_parts(
                 counts["cut_edges"] += int(np.count_nonzero((ids < first) | (ids >= stop)))
                 yield ids
 
-        def feature_rows() -> Iterator[np.ndarray]:
-            return (words.view(np.float32) for words in features.values(part))
-
         path = work.new_path()
         datasets = _record_datasets(records.values(part), record_type, counts["nodes"], path)
         if texts:
             shape, chunks = (int(text_bytes[part]),), functools.partial(texts.values, part)
             datasets.append(hdf5.Dataset("user_id_text", np.dtype(np.uint8), shape, chunks))
-        datasets += [
-            hdf5.Dataset("indices", graph.dtype, (counts["edges"],), indices),
-            hdf5.Dataset("features", np.dtype(np.float32), (counts["nodes"], width), feature_rows),
-        ]
-        receipt = hdf5.write_file(folder / store.part_file(part), datasets, format=store.FORMAT)
+        datasets.append(hdf5.Dataset("indices", graph.dtype, (counts["edges"],), indices))
+        for number, (column, rows_by_part) in enumerate(features):
+            name = store.feature_dataset(number, len(types))
+            size = int(rows_by_part[part]), types[number].features
+            datasets.append(column.dataset(part, name, size, np.float32, np.float32))
+        for name, column in carried.items():
+            length = counts["edges"], *[layout[name]] * (name == "features")
+            kinds = word_type(name), EDGE_COLUMNS[name]
+            datasets.append(column.dataset(part, f"edge_{name}", length, *kinds))
+        file = folder / store.part_file(part)
+        receipt = hdf5.write_file(file, datasets, format=2 if layout else 1)
         path.unlink()
         return counts, receipt
 
@@ -160,6 +198,18 @@ def write_parts(
     written = [pair for theirs in guard.internals.gather(written) for pair in theirs]
     receipts = {store.part_file(part): receipt for part, (_, receipt) in enumerate(written)}
     return [counts for counts, _ in written], receipts, sum(guard.allgather(digest)) % 2**64
+
+
+def write_negatives(path: Path, source: Source, ids: np.dtype[Any]) -> Receipt:
+    """Write the held-out edges and the negatives that came with a link split."""
+    datasets = []
+    for split, arrays in source.negatives.items():
+        edges = arrays["edges"].copy()
+        if own := source.negative_relations.get(split):
+            edges[:, 2] = np.array(list(map(source.relations.index, own)))[edges[:, 2]]
+        for name, array in (arrays | {"edges": edges}).items():
+            datasets.append(hdf5.Dataset.of(f"{split}/{name}", array.astype(ids)))
+    return hdf5.write_file(path, datasets, format=2)
 
 
 def _send_records(

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from hpctrain.graph.partition import adjacency, assign
+from hpctrain.graph.graph_types import NodeType
+from hpctrain.graph.partition import adjacency, assign, edge_data
 from hpctrain.graph.partition.adjacency import Graph
 from hpctrain.graph.partition.draft import Draft
-from hpctrain.graph.partition.parts import write_parts
+from hpctrain.graph.partition.parts import Contents, write_negatives, write_parts
 from hpctrain.graph.partition.workspace import Ranges, Workspace, offsets_of
 from hpctrain.graph.settings import PartitionSettings
 from hpctrain.graph.sources import sharing
 from hpctrain.graph.sources.sharing import IdIndex, NodeShare
 from hpctrain.graph.sources.source import Source
-from hpctrain.graph.store import SPLITS
+from hpctrain.graph.store import NEGATIVES, SPLITS
 from hpctrain.guard.limits import BULK_SECONDS
 from hpctrain.text import counted, show
 
@@ -31,32 +32,46 @@ def run_stages(
     guard, parts = work.guard, settings.num_parts or work.guard.size
     undirected = settings.undirected or source.undirected
     ranges, nodes, about = _read_nodes(work, source)
-    origin = about.pop("origin")
+    origins, layout = about.pop("origins"), source.edge_layout()
+    types = [NodeType(**entry) for entry in about.get("node_types", ())]
+    types = types or [NodeType("", ranges.count, about["features"])]
 
     if edges := draft.facts("edges"):
         if guard.rank == 0:
             stage = "assigning the nodes to parts" if draft.facts("parts") else "sorting the edges"
             show(f"continuing an earlier import, which had finished {stage}")
-        graph = _load_graph(work, draft, ranges)
+        graph = _load_lists(work, draft, ranges, "indices", adjacency.id_type(ranges.count), 1)
+        columns = {
+            name: _load_lists(work, draft, ranges, name, np.dtype(np.int32), words)
+            for name, words in edge_data.words_of(layout).items()
+        }
         source.notes[:], source.schema = edges["notes"], edges["schema"]
     else:
-        file = draft.new_file("indices")
-        ids = IdIndex(guard, origin, ranges.count, ranges.first, nodes.user_ids)
-        chunks = _counting(work, sharing.read_edges(guard, source, ids))
-        graph, stats = adjacency.build(work, ranges, chunks, undirected, file)
-        del ids
-        if not about["features"]:
+        files = {name: draft.new_file(name) for name in ("indices", *layout)}
+        indexes = _id_indexes(work, ranges, nodes, types, origins)
+        chunks = _counting(work, sharing.read_edges(guard, source, indexes, layout))
+        columns, relations, digest = {}, list[dict[str, Any]](), 0
+        if layout:
+            graph, stats, columns, relations, digest = edge_data.build(
+                work, ranges, chunks, layout, source.relations, undirected, files
+            )
+        else:
+            graph, stats = adjacency.build(work, ranges, chunks, undirected, files["indices"])
+        del indexes
+        if not about["features"] and not source.relations:
             source.warn_of_overlooked_features()
-        isolated = adjacency.count_isolated(work, graph, stats.is_symmetric)
-        source.notes += _describe(stats, isolated, undirected)
+        isolated = adjacency.count_isolated(work, graph, stats.is_symmetric and not layout)
+        source.notes += _describe(stats, isolated, undirected, layout)
+        is_simple = undirected or (stats.is_symmetric and not stats.duplicates)
         edges = {
             "stored": stats.stored,
-            "is_simple": undirected or (stats.is_symmetric and not stats.duplicates),
-            "digest": _digest(work, graph, nodes),
+            "is_simple": is_simple and not layout,
+            "digest": _digest(work, graph, nodes) + f" {digest}" * bool(layout),
+            "relations": relations,
             "notes": source.notes,
             "schema": source.schema,
         }
-        draft.save("edges", edges, indices=file, degrees=graph.degrees())
+        draft.save("edges", edges, degrees=graph.degrees(), **files)
 
     if draft.facts("parts"):
         own = ranges.first, ranges.stop
@@ -75,20 +90,47 @@ def run_stages(
         draft.save("parts", {"parts": parts}, assignment=assignment, new_ids=new_ids)
 
     splits = guard.allreduce(np.array([np.count_nonzero(nodes.split == n) for n in (1, 2, 3)]))
+    contents = Contents(graph, nodes, types, layout, columns)
     sizes, receipts, digest = write_parts(
-        work, draft.store, source, graph, nodes, assignment, new_ids, parts, about["features"]
+        work, draft.store, source, contents, assignment, new_ids, parts
     )
+    marks = f"{edges['digest']} {digest}"
+    if source.relations:
+        about["relations"] = edges["relations"]
+        marks += f" {[list(entry[:3]) for entry in types]} {list(map(list, source.relations))}"
+    if guard.rank == 0 and any(len(arrays) > 1 for arrays in source.negatives.values()):
+        receipts[NEGATIVES] = write_negatives(draft.store / NEGATIVES, source, graph.dtype)
+        marks += f" {receipts[NEGATIVES]['xxh3_128']}"
     return {
+        "format": 2 if layout else 1,
         "undirected": undirected,
         "nodes": ranges.count,
         "edges": edges["stored"],
         **about,
+        **({"edge_data": layout} if layout else {}),
         "schema": source.schema,
         "splits": dict(zip(SPLITS, splits.tolist(), strict=True)),
         "parts": sizes,
-        "fingerprint": xxhash.xxh3_128_hexdigest(f"{edges['digest']} {digest}".encode()),
+        "fingerprint": xxhash.xxh3_128_hexdigest(marks.encode()),
         "files": dict(sorted(receipts.items())),
     }
+
+
+def _id_indexes(
+    work: Workspace, ranges: Ranges, nodes: NodeShare, types: list[NodeType], origins: list[Any]
+) -> list[IdIndex]:
+    """Return an index of each node type's ids. Collective."""
+    indexes, start = [], 0
+    for node_type, (origin, are_rows) in zip(types, origins, strict=True):
+        low, high = np.clip([start, start + node_type.nodes], ranges.first, ranges.stop).tolist()
+        own = None
+        if nodes.user_ids is not None and not are_rows:
+            own = nodes.user_ids[low - ranges.first : high - ranges.first]
+            own = own.cast("int64") if node_type.name and not node_type.has_text_ids else own
+        first = max(0, low - start)
+        indexes.append(IdIndex(work.guard, origin, node_type.nodes, first, own, node_type.name))
+        start += node_type.nodes
+    return indexes
 
 
 def _read_nodes(work: Workspace, source: Source) -> tuple[Ranges, NodeShare, dict[str, Any]]:
@@ -100,11 +142,14 @@ def _read_nodes(work: Workspace, source: Source) -> tuple[Ranges, NodeShare, dic
                 nodes = source.nodes()
                 about = {
                     "nodes": nodes.ids.count,
-                    "origin": nodes.ids.origin,
+                    "origins": source.origins or [(nodes.ids.origin, nodes.ids.values is None)],
                     "task": nodes.labels and nodes.labels.task,
                     "label_names": nodes.labels.names if nodes.labels else [],
                     "features": source.width,
                 }
+                if source.node_types:
+                    about["node_types"] = [entry._asdict() for entry in source.node_types]
+                    about["labelled_type"] = source.labelled_type
     about = guard.broadcast(about)
     ranges = Ranges.even(guard, about["nodes"])
     share = sharing.deal_nodes(guard, nodes, ranges.bounds)
@@ -130,13 +175,21 @@ def _counting(
         work.progress(f"reading the edges, {done:,} so far")
 
 
-def _describe(stats: adjacency.EdgeStats, isolated: int, undirected: bool) -> Iterator[str]:
+def _describe(
+    stats: adjacency.EdgeStats, isolated: int, undirected: bool, layout: Mapping[str, int]
+) -> Iterator[str]:
+    are_dropped = stats.duplicates and (undirected or "splits" in layout)
     yield (
         f"{counted(stats.given, 'edge')} read, with {counted(stats.duplicates, 'duplicate')}"
-        f"{' (dropped)' * bool(undirected and stats.duplicates)}, "
+        f"{' (dropped)' * bool(are_dropped)}, "
         f"{counted(stats.loops, 'self-loop')} and {counted(isolated, 'isolated node')}"
     )
-    if not stats.is_symmetric:
+    if not stats.is_symmetric and "relations" in layout:
+        yield (
+            "warning: some relations have no reverse, so their messages pass from source to "
+            "destination only.\nTo add a reverse of each relation, pass --undirected."
+        )
+    elif not stats.is_symmetric:
         yield (
             "warning: the edges look one-directional, so messages pass from source to destination "
             "only.\nIf the graph is undirected, pass --undirected."
@@ -176,12 +229,14 @@ def _digest(work: Workspace, graph: Graph, nodes: NodeShare) -> str:
     return digest.hexdigest()
 
 
-def _load_graph(work: Workspace, draft: Draft, ranges: Ranges) -> Graph:
-    graph = Graph(work, ranges, adjacency.id_type(ranges.count))
-    degrees = draft.array("edges", "degrees", np.int64).read(ranges.first, ranges.stop)
-    indices = draft.array("edges", "indices", graph.dtype)
-    indptr = offsets_of(degrees) + work.running_total(int(degrees.sum()))[0]
+def _load_lists(
+    work: Workspace, draft: Draft, ranges: Ranges, name: str, dtype: np.dtype[Any], width: int
+) -> Graph:
+    """Load a saved array that has `width` values for each edge."""
+    graph, values = Graph(work, ranges, dtype), draft.array("edges", name, dtype)
+    lengths = width * draft.array("edges", "degrees", np.int64).read(ranges.first, ranges.stop)
+    indptr = offsets_of(lengths) + work.running_total(int(lengths.sum()))[0]
     for _, first, count in ranges.own_buckets():
         row = first - ranges.first
-        graph.append(degrees[row : row + count], indices.read(indptr[row], indptr[row + count]))
+        graph.append(lengths[row : row + count], values.read(indptr[row], indptr[row + count]))
     return graph

@@ -48,7 +48,7 @@ def partition(
             draft.open(version, settings)
             entries = run_stages(Workspace(guard, draft.scratch), draft, source, settings)
             if guard.rank == 0:
-                header = {"kind": store.KIND, "format": store.FORMAT, "source": source.name}
+                header = {"kind": store.KIND, "format": entries["format"], "source": source.name}
                 header |= {"origin": origin, "method": settings.part_method}
                 files.write_manifest(draft.store, header | entries)
                 _publish(draft.store, out)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import mmap
+from typing import Any
 
 import numpy as np
 import torch
 
 from hpctrain.errors import InputError
-from hpctrain.graph.store import Store
+from hpctrain.graph.store import Store, feature_dataset
 
 _CHUNK_VALUES = 1 << 22
 
@@ -52,17 +53,30 @@ class DiskFeatures:
 
 def read_features(store: Store, first: int, stop: int, out: torch.Tensor) -> None:
     """Read the features of the nodes from `first` up to `stop` into `out`."""
-    chunk_rows = max(1, _CHUNK_VALUES // out.shape[1])
     for file, rows, target in store.pieces(first, stop):
-        destination = out.numpy()[target]
-        if out.dtype != torch.float16:
-            file["features"].read_direct(destination, rows)
-            continue
-        for start in range(0, len(destination), chunk_rows):
-            chunk = file["features"][
-                rows.start + start : min(rows.stop, rows.start + start + chunk_rows)
-            ]
-            destination[start : start + chunk_rows] = _cast(store, chunk, out.dtype)
+        _read_rows(store, file["features"], rows.start, out[target])
+
+
+def read_typed_features(
+    store: Store, node_type: int, first: int, stop: int, out: torch.Tensor
+) -> None:
+    """Read the features of those nodes from `first` up to `stop` that have one type into `out`."""
+    name, done = feature_dataset(node_type, len(store.types.names)), 0
+    for file, rows, _ in store.pieces(first, stop):
+        is_own = store.types.of_keys(file["source_ids"][: rows.stop]) == node_type
+        before, count = int(is_own[: rows.start].sum()), int(is_own[rows].sum())
+        _read_rows(store, file[name], before, out[done : (done := done + count)])
+
+
+def _read_rows(store: Store, dataset: Any, first: int, out: torch.Tensor) -> None:
+    step = max(1, _CHUNK_VALUES // out.shape[1])
+    for start in range(0, len(out), step):
+        target = out.numpy()[start : start + step]
+        rows = slice(first + start, first + start + len(target))
+        if out.dtype == torch.float16:
+            target[:] = _cast(store, dataset[rows], out.dtype)
+        else:
+            dataset.read_direct(target, rows)
 
 
 def _cast(store: Store, rows: np.ndarray, dtype: torch.dtype) -> np.ndarray:

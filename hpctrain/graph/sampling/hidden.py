@@ -9,37 +9,50 @@ from hpctrain.graph.sampling.shard import Shard
 
 
 class HiddenEdges:
-    """A set of edges. Each row of `pairs` has the ids of a source and a destination."""
+    """A set of edges. Each row of `edges` has a source's id, a destination's id and a relation."""
 
-    def __init__(self, shard: Shard, pairs: np.ndarray) -> None:
-        destinations, numbers = np.unique(pairs[:, 1], return_inverse=True)
+    def __init__(self, shard: Shard, edges: np.ndarray) -> None:
+        destinations, numbers = np.unique(edges[:, 1], return_inverse=True)
         self._nodes, self._destinations = shard.nodes, shard.to_ids(destinations)
+        self._other = int(edges[:, 2].max(initial=0)) + 1  # This stands for all later relations.
         # Numbering the destinations keeps an edge's code within 64 bits on any graph.
-        codes = np.sort(numbers * shard.nodes + pairs[:, 0].astype(np.int64))
+        lists = numbers * (self._other + 1) + edges[:, 2]
+        codes = np.sort(lists * shard.nodes + edges[:, 0].astype(np.int64))
         self._codes = torch.from_numpy(codes).to(shard.indices.device)
 
     def __len__(self) -> int:
         return len(self._codes)
 
     def remove(
-        self, nodes: torch.Tensor, indptr: torch.Tensor, neighbours: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the `indptr` and the `neighbours` of the sorted `nodes`, without these edges."""
+        self,
+        nodes: torch.Tensor,
+        indptr: torch.Tensor,
+        neighbours: torch.Tensor,
+        carried: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """Return the sample of the sorted `nodes` without these edges."""
         if len(nodes) == 0:
-            return indptr, neighbours
+            return indptr, neighbours, carried
         # Only the lists of the hidden edges' destinations are searched.
         rows, is_present = _find(nodes, self._destinations)
         lengths = (indptr[rows + 1] - indptr[rows]) * is_present
         numbers = torch.repeat_interleave(lengths)
         shifts = indptr[rows] - (lengths.cumsum(0) - lengths)
         edges = torch.arange(len(numbers), device=nodes.device) + shifts[numbers]
-        is_hidden = _find(self._codes, numbers * self._nodes + neighbours[edges])[1]
+        relations = 0 if carried is None else carried[edges, 0].long().clamp_(max=self._other)
+        lists = numbers * (self._other + 1) + relations
+        is_hidden = _find(self._codes, lists * self._nodes + neighbours[edges])[1]
         removed = torch.bincount(rows[numbers[is_hidden]] + 1, minlength=len(indptr))
         is_kept = torch.ones_like(neighbours, dtype=torch.bool)
         is_kept[edges[is_hidden]] = False
-        if neighbours.is_cpu:  # NumPy applies a mask several times faster.
-            return indptr - removed.cumsum(0), torch.from_numpy(neighbours.numpy()[is_kept.numpy()])
-        return indptr - removed.cumsum(0), neighbours[is_kept]
+        carried = None if carried is None else _masked(carried, is_kept)
+        return indptr - removed.cumsum(0), _masked(neighbours, is_kept), carried
+
+
+def _masked(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    if values.is_cpu:  # NumPy applies a mask several times faster.
+        return torch.from_numpy(values.numpy().compress(mask.numpy(), axis=0))
+    return values[mask]
 
 
 def _find(ordered: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

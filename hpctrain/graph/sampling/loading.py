@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hpctrain.exchange import Hosts
+from hpctrain.graph.graph_types import EDGE_COLUMNS
 from hpctrain.graph.partition import adjacency
 from hpctrain.graph.sampling.cache import Sampling, choose_cached, fill_cache
 from hpctrain.graph.sampling.features import DiskFeatures, read_features
@@ -57,15 +58,26 @@ def load_shard(
         size = (count + cache_rows) * row_bytes
         stay_in_store, folder = _choose_disk(hosts, store, local_first, local_stop, size)
     rows_in_memory = 0 if folder else cache_rows + count * (not stay_in_store)
+    layout = store.types.edge_data
+    edge_bytes = sum(np.dtype(EDGE_COLUMNS[name]).itemsize * layout[name] for name in layout)
     hosts.require(
-        rows_in_memory * row_bytes + edge_count * ids.itemsize + count * _BYTES_PER_NODE,
+        rows_in_memory * row_bytes
+        + edge_count * (ids.itemsize + edge_bytes)
+        + count * _BYTES_PER_NODE,
         f"the store {store.path}",
         "Use more nodes, --half-features, --features-on-disk or a lower --feature-cache.",
     )
 
     indptr, keys = hosts.empty((count + 1,), np.int64), hosts.empty((count,), ids)
     indices = hosts.empty((edge_count,), ids)
+    edge_data = {
+        name: hosts.empty((edge_count, *[size] * (name == "features")), EDGE_COLUMNS[name])
+        for name, size in layout.items()
+    }
     with guard.internals.busy("loading the store"):
+        _read_edge_data(
+            store, first, stop, {name: column[own_edges] for name, column in edge_data.items()}
+        )
         indptr[0] = 0
         _read_edges(store, first, indptr[1:][own], indices, own_edges.start)
         labels, split = _read_nodes(store, first, keys[own])
@@ -75,7 +87,17 @@ def load_shard(
     )
     unset = torch.empty(0)
     shard = Shard(
-        hosts, shares, offsets, sources, ids_in_source, labels, split, dtype, unset, unset
+        hosts,
+        shares,
+        offsets,
+        sources,
+        ids_in_source,
+        labels,
+        split,
+        dtype,
+        unset,
+        unset,
+        edge_data,
     )
 
     cached = choose_cached(shard, cache_rows, sampling)
@@ -134,6 +156,18 @@ def _read_edges(
                 if not 0 <= node < store.nodes:
                     problem = f"{name} names node {node}, out of the range 0 to {store.nodes - 1}"
                     raise damaged(store.path, problem)
+
+
+def _read_edge_data(store: Store, first: int, stop: int, columns: dict[str, np.ndarray]) -> None:
+    done = 0
+    for file, rows, _ in store.pieces(first, stop) if columns else ():
+        low, high = int(file["indptr"][rows.start]), int(file["indptr"][rows.stop])
+        for name, column in columns.items() if low < high else ():
+            file[f"edge_{name}"].read_direct(column[done : done + high - low], slice(low, high))
+        done += high - low
+    relations = columns.get("relations", np.zeros(1))
+    if not 0 <= relations.min(initial=0) <= relations.max(initial=0) < len(store.types.relations):
+        raise damaged(store.path, "an edge has an unknown relation")
 
 
 def _read_nodes(store: Store, first: int, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

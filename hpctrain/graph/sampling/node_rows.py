@@ -98,6 +98,13 @@ class NodeRows:
             inputs, dst_index, indices = self._gather(fetched, dst_index, indices)
         return inputs, Block(dst_index, indptr, indices, nodes)
 
+    def gather(self, nodes: torch.Tensor) -> torch.Tensor:
+        """Return the rows of any `nodes`, on the model's device and in its type. Collective."""
+        if len(self.shard.hosts) == 1:
+            return self.local_rows(nodes)
+        (table, _), block = self.locate(nodes, nodes[:0], nodes[:0], in_place=False)
+        return table.index_select(0, block.dst_index)
+
     def local_rows(self, nodes: torch.Tensor) -> torch.Tensor:
         """Return the rows of local `nodes`, on the model's device and in its type."""
         return self.read(self._rows_of(nodes))

@@ -11,6 +11,7 @@ import torch
 from hpctrain.graph.ops.interface import Block, Inputs, Ops
 from hpctrain.graph.sampling.edge_keys import edge_keys
 from hpctrain.graph.sampling.hidden import HiddenEdges
+from hpctrain.graph.sampling.relations import RelationLists
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.numerics import keyed
 
@@ -30,6 +31,19 @@ class InputRows(Protocol):
     ) -> tuple[Inputs, Block]: ...
 
 
+class NodeIdInputs:
+    """Stands in for a sampler's input rows, so that the inputs are only the nodes' ids."""
+
+    def __init__(self, ops: Ops) -> None:
+        self._ops = ops
+
+    def locate(
+        self, nodes: torch.Tensor, indptr: torch.Tensor, neighbours: torch.Tensor, in_place: bool
+    ) -> tuple[Inputs, Block]:
+        used, dst_index, indices = self._ops.relabel(nodes, neighbours)
+        return (used, used[:0]), Block(dst_index, indptr, indices, nodes)
+
+
 class _Drawn(NamedTuple):
     """The sampled neighbours of some nodes, and those nodes' keys and in-degrees."""
 
@@ -37,6 +51,7 @@ class _Drawn(NamedTuple):
     neighbours: torch.Tensor
     keys: torch.Tensor
     degrees: torch.Tensor | None = None
+    carried: torch.Tensor | None = None
 
 
 class Sampler:
@@ -45,6 +60,7 @@ class Sampler:
     A node's sample depends only on the random seed, the step, the layer and the node's source id.
     With `is_labor`, it depends on the neighbours' source ids instead, so that nodes which share
     neighbours tend to choose the same ones. Creating the sampler is then collective.
+    With `lists`, the fan-out applies to each relation, and the blocks have what the edges carry.
     """
 
     def __init__(
@@ -57,10 +73,11 @@ class Sampler:
         in_place: bool,
         with_degrees: bool = False,
         is_labor: bool = False,
+        lists: RelationLists | None = None,
     ) -> None:
         self._shard, self._ops, self._features = shard, ops, features
         self._fan_out, self._seed, self._in_place = fan_out, seed, in_place
-        self._with_degrees = with_degrees
+        self._with_degrees, self._lists = with_degrees, lists
         self._labor_keys = edge_keys(shard) if is_labor else None
 
     def sample(
@@ -68,8 +85,8 @@ class Sampler:
     ) -> Neighbourhood:
         """Sample the neighbourhood of `seeds`, which must be sorted.
 
-        Each row of `hidden` has the source and the destination of an edge. Such edges are left out
-        of every layer after the neighbours are drawn, and are not replaced by others.
+        Each row of `hidden` has the source, the destination and the relation of an edge. Such edges
+        are left out of every layer after the neighbours are drawn, and are not replaced by others.
 
         Collective: every rank calls it once a step, with no seeds if it has none.
         """
@@ -78,19 +95,26 @@ class Sampler:
         for layer in reversed(range(len(self._fan_out))):
             stream = keyed.key(self._seed, "neighbours", step, layer)
             drawn = self._draw(nodes, self._fan_out[layer], stream, self._labor_keys)
-            indptr, neighbours, keys, degrees = drawn
+            indptr, neighbours, keys, degrees, carried = drawn
             if hidden_edges:
-                indptr, neighbours = hidden_edges.remove(nodes, indptr, neighbours)
+                indptr, neighbours, carried = hidden_edges.remove(
+                    nodes, indptr, neighbours, carried
+                )
             if blocks and degrees is not None:  # These nodes are the inputs of the layer above.
                 blocks[-1] = blocks[-1]._replace(src_degrees=degrees[blocks[-1].indices])
             if layer:
-                nodes, dst_index, indices = self._ops.relabel(nodes, neighbours)
-                blocks.append(Block(dst_index, indptr, indices, keys, degrees))
-        # The last hop is by far the largest, so its rows are read in place, without relabelling.
-        inputs, block = self._features.locate(nodes, indptr, neighbours, self._in_place)
-        src_degrees = self._shard.degrees_of(neighbours, self._ops) if self._with_degrees else None
-        block = block._replace(dst_keys=keys, dst_degrees=degrees, src_degrees=src_degrees)
-        return Neighbourhood(inputs, [block, *reversed(blocks)])
+                used, dst_index, indices = self._ops.relabel(nodes, neighbours)
+                block = Block(dst_index, indptr, indices, keys)
+            else:  # This hop is by far the largest, so its rows are read in place.
+                inputs, block = self._features.locate(nodes, indptr, neighbours, self._in_place)
+            block = block._replace(dst_keys=keys, dst_degrees=degrees, carried=carried)
+            if self._with_degrees and self._lists:
+                block = self._lists.with_weighted_degrees(block, nodes, neighbours, self._ops)
+            elif self._with_degrees and not layer:
+                block = block._replace(src_degrees=self._shard.degrees_of(neighbours, self._ops))
+            blocks.append(block)
+            nodes = used if layer else nodes
+        return Neighbourhood(inputs, blocks[::-1])
 
     def sample_one_neighbour(self, nodes: np.ndarray, stream: np.uint64) -> np.ndarray:
         """Sample one neighbour of each node. Collective.
@@ -112,12 +136,16 @@ class Sampler:
             return self._draw_local(nodes, fan_out, stream, labor_keys)
         route = shard.route_to_hosts(nodes.cpu().numpy())
         asked = shard.to_ids(route.asked)
-        indptr, drawn, *facts = self._draw_local(asked, fan_out, stream, labor_keys)
+        indptr, drawn, *facts, carried = self._draw_local(asked, fan_out, stream, labor_keys)
         columns = [indptr.diff().to(drawn), *(column for column in facts if column is not None)]
         lengths, keys, *degrees = route.reply(torch.stack(columns, dim=1).cpu().numpy()).T
         _, neighbours = route.reply_lists(indptr.cpu().numpy(), drawn.cpu().numpy(), lengths)
+        if carried is not None:
+            _, rows = route.reply_lists(indptr.cpu().numpy(), carried.cpu().numpy(), lengths)
+            carried = torch.from_numpy(rows).to(carried)
         indptr = torch.from_numpy(np.concatenate([[0], lengths.cumsum()])).to(indptr)
-        return _Drawn(indptr, *map(shard.to_ids, (neighbours, keys, *degrees)))
+        found = _Drawn(indptr, *map(shard.to_ids, (neighbours, keys, *degrees)))
+        return found._replace(carried=carried)
 
     def _draw_local(
         self, nodes: torch.Tensor, fan_out: int, stream: np.uint64, labor_keys: torch.Tensor | None
@@ -127,6 +155,11 @@ class Sampler:
         keys = shard.keys.index_select(0, rows)
         if self._with_degrees:
             degrees = (shard.indptr[rows + 1] - shard.indptr[rows]).to(rows)
+        if self._lists:
+            indptr, neighbours, carried = self._lists.sample(
+                self._ops, rows, keys, fan_out, stream, labor_keys
+            )
+            return _Drawn(indptr, neighbours, keys, degrees, carried)
         lists = shard.indptr, shard.indices, rows
         if labor_keys is None:
             drawn = self._ops.sample(*lists, keys, fan_out, stream)

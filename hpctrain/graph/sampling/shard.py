@@ -8,7 +8,8 @@ range: it loads those nodes, and computes their outputs in an evaluation.
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -36,6 +37,7 @@ class Shard:
         dtype: The type in which the model computes.
         features: The feature rows of the local nodes, followed by those of `cached`.
         cached: The remote nodes whose features this host has copied, sorted.
+        edge_data: The store's columns for the edges, each in the order of `indices`.
     """
 
     hosts: Hosts
@@ -48,6 +50,7 @@ class Shard:
     dtype: torch.dtype
     features: torch.Tensor | DiskFeatures
     cached: torch.Tensor
+    edge_data: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         hosts = self.hosts
@@ -77,6 +80,14 @@ class Shard:
         """Return the own nodes' in-edges, as offsets from 0 and a view of their sources."""
         offsets = self.indptr[self.own.start : self.own.stop + 1].cpu().numpy()
         return offsets - offsets[0], self.indices[offsets[0] : offsets[-1]].cpu().numpy()
+
+    def own_edge_data(self, name: str) -> np.ndarray | None:
+        """Return a column for `own_edges`, or None if the store lacks it."""
+        if name not in self.edge_data:
+            return None
+        return self.edge_data[name][
+            int(self.indptr[self.own.start]) : int(self.indptr[self.own.stop])
+        ]
 
     def owners(self, nodes: np.ndarray) -> np.ndarray:
         """Return the rank that owns each of `nodes`."""
@@ -112,18 +123,18 @@ class Shard:
 
     def keys_of(self, nodes: np.ndarray) -> np.ndarray:
         """Return the keys of any nodes. Collective."""
-        return self._look_up(self.keys, self.to_ids(nodes)).cpu().numpy()
+        return self.look_up(self.keys, self.to_ids(nodes)).cpu().numpy()
 
     def nodes_of(self, keys: np.ndarray) -> np.ndarray:
         """Return the ids of the nodes that have these keys. Collective."""
-        return self._look_up(self._directory, self.to_ids(keys)).cpu().numpy()
+        return self.look_up(self._directory, self.to_ids(keys)).cpu().numpy()
 
     def degrees_of(self, nodes: torch.Tensor, ops: SamplingOps | None = None) -> torch.Tensor:
         """Return the in-degrees of any nodes. Collective.
 
         With `ops`, a remote node that occurs several times is looked up once.
         """
-        return self._look_up(self._degrees, nodes, ops)
+        return self.look_up(self._degrees, nodes, ops)
 
     def to_ids(self, values: np.ndarray) -> torch.Tensor:
         """Return a tensor that has the type and the device of the graph's ids."""
@@ -135,6 +146,7 @@ class Shard:
         hosts, device = self.hosts, self.indices.device
         indptr, indices = self.indptr.cpu().numpy(), self.indices.cpu().numpy()
         ends = indptr[self.own.start + 1 : self.own.stop + 1]
+        columns = indices, *self.edge_data.values()
         start, kept, done = int(indptr[self.own.start]), 0, 0
         # This call also waits until no other rank reads the edges.
         target, total = hosts.place(int(np.count_nonzero(mask)))
@@ -142,28 +154,33 @@ class Shard:
             new_ends = np.full(len(ends), target.start)
             for low in range(0, len(mask), _CHUNK):
                 chunk = mask[low : low + _CHUNK]
-                sources = indices[start + low :][: len(chunk)][chunk]
-                indices[start + kept :][: len(sources)] = sources
+                for column in columns:
+                    values = column[start + low :][: len(chunk)][chunk]
+                    column[start + kept :][: len(values)] = values
                 stop = int(np.searchsorted(ends, start + low + len(chunk), "right"))
                 kept_before = np.concatenate([[0], chunk.cumsum()])
                 new_ends[done:stop] += kept + kept_before[ends[done:stop] - start - low]
-                kept, done = kept + len(sources), stop
+                kept, done = kept + int(kept_before[-1]), stop
             ends[:] = new_ends
         # A rank's edges move into the space of the ranks before it, so the ranks take turns.
         for turn in range(int(np.diff(hosts.starts).max())):
             if turn == hosts.local_rank and target.start < start:
                 with self.guard.internals.busy("removing edges"):
-                    for low in range(0, kept, _CHUNK):
-                        indices[target][low : low + _CHUNK] = indices[start:][:kept][low:][:_CHUNK]
+                    for column, low in itertools.product(columns, range(0, kept, _CHUNK)):
+                        column[target][low : low + _CHUNK] = column[start:][:kept][low:][:_CHUNK]
             self.guard.barrier()
         self.indptr = torch.from_numpy(indptr).to(device)
         self.indices = torch.from_numpy(indices[:total]).to(device)
+        self.edge_data = {name: column[:total] for name, column in self.edge_data.items()}
         vars(self).pop("_degrees", None)
 
-    def _look_up(
+    def look_up(
         self, column: torch.Tensor, ids: torch.Tensor, ops: SamplingOps | None = None
     ) -> torch.Tensor:
-        """Return the entries of a column that is divided among the hosts as the nodes are."""
+        """Return the entries of a column that is divided among the hosts as the nodes are.
+
+        Collective.
+        """
         values = self.local_values(column, ids)
         if len(self.hosts) > 1:
             remote, places = self.find_remote(ids), None

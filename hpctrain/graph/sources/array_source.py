@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
+from hpctrain.graph.sources import edge_columns
 from hpctrain.graph.sources.ids import NodeIds, show_id, whole_numbers
-from hpctrain.graph.sources.source import SPLIT_WORDS, Edges, Members, Source, refuse_heterogeneous
+from hpctrain.graph.sources.source import SPLIT_WORDS, Edges, Members, Source
 from hpctrain.guard import Guard
 from hpctrain.tables import labels
 from hpctrain.tables.formats.array_tables import ArrayTable, to_arrow
 from hpctrain.tables.formats.arrays import Array, Npy, Sliced, Sparse
 from hpctrain.tables.table import Table, Turns, listed, plain_name
+from hpctrain.tables.values import as_text
 
 _FORMS = "{}_idx {}_mask {}_masks idx_{} {}_index {}_indices {}_ids {}_nodes {}_nid mask_{} {}"
 NAMES = {
@@ -41,7 +46,8 @@ _Turn = tuple[int, np.ndarray | None]  # A chunk of edges, if it is this rank's,
 class ArraySource(Source):
     """If there are `edge_tables`, the edges are read from them and not from an array.
 
-    `count` is the number of nodes, for a graph that has no features.
+    `count` is the number of nodes, for a graph that has no features. `relations` names the array
+    that has each edge's relation.
     """
 
     def __init__(
@@ -51,13 +57,22 @@ class ArraySource(Source):
         settings: SourceSettings | None = None,
         edge_tables: Sequence[Table] = (),
         count: int = 0,
+        relations: str | None = None,
     ) -> None:
         super().__init__(name, settings or SourceSettings())
         self._arrays, self._edge_tables, self._count = arrays, edge_tables, count
         self._used: set[str] = set()
         self.edges_have_ids = bool(edge_tables)
-        if types := [key for key in arrays if re.match(r"edge_index_dict|\(.*,.*,.*\)", key)]:
-            raise refuse_heterogeneous(name, f"it has {types[0]}")
+        self._carried = {
+            role: [
+                (name, array)
+                for name in names
+                if (array := self._named(f"edge_{name}") or self._named(name))
+            ]
+            for role, names in edge_columns.requested(self.settings).items()
+        }
+        if relations:
+            self._carried["relations"] = [(relations, self._require_named(relations))]
         self._features = self._find("features")
         if self._features is None:
             return
@@ -72,6 +87,19 @@ class ArraySource(Source):
 
     def features(self, mine: Turns) -> Iterator[np.ndarray | None]:
         return self._features.turns(mine) if self._features else iter(())
+
+    def lists_nodes(self) -> bool:
+        """Return whether an array has a row for each node."""
+        return bool(self._features or self._find("ids", True) or self._find("labels", True))
+
+    def first_values(self, name: str) -> list[int]:
+        """Return a list of an array's first value, if it has one."""
+        rows = next(self._require_named(name).rows(), np.empty(0))
+        return rows.reshape(-1)[:1].astype(np.int64).tolist()
+
+    def edge_data(self) -> tuple[set[str], int]:
+        widths = (math.prod(array.shape[1:]) for _, array in self._carried.get("features", ()))
+        return {name for pairs in self._carried.values() for name, _ in pairs}, sum(widths)
 
     def survey(self, guard: Guard) -> None:
         for array in filter(
@@ -165,6 +193,37 @@ class ArraySource(Source):
             self.overlooked.insert(0, (key, f"--key features={key}"))
 
     def edges(self, mine: Turns, nodes: int) -> Iterator[Edges | None]:
+        if not any(self._carried.values()):
+            yield from self._ends(mine, nodes)
+            return
+        # Every rank goes through all edges, to count those before its own.
+        with contextlib.ExitStack() as stack:
+            readers = {
+                role: [(array, stack.enter_context(array.reading())) for _, array in pairs]
+                for role, pairs in self._carried.items()
+            }
+            done = 0
+            for turn, edges in enumerate(self._ends(lambda _: True, nodes)):
+                span = range(done, done := done + (len(edges.ends[0]) if edges else 0))
+                if edges is None or not mine(turn):
+                    yield None
+                    continue
+                carried = {
+                    role: np.hstack([_edge_rows(role, *pair, span) for pair in pairs])
+                    for role, pairs in readers.items()
+                    if pairs
+                }
+                numbers = carried.pop("relations", None)
+                names = None if numbers is None else as_text(pa.array(numbers[:, 0]))
+                yield edges._replace(carried=carried, relations=names)
+            for array, _ in itertools.chain(*readers.values()):
+                if array.shape[0] != done:
+                    raise _wrong_shape(array, f"({done},), with a row for each edge")
+
+    def edge_columns(self, table: Table) -> edge_columns.EdgeColumns:
+        return edge_columns.EdgeColumns(table, SourceSettings(), False)  # The arrays have them.
+
+    def _ends(self, mine: Turns, nodes: int) -> Iterator[Edges | None]:
         def describe(chunk: np.ndarray, first: int, side: int, edge: int) -> str:
             return f"{name}, edge {first + edge}: node {show_id(chunk[side, edge])}"
 
@@ -212,6 +271,11 @@ class ArraySource(Source):
                 return self._arrays[keys[0]]
         return None
 
+    def _require_named(self, name: str) -> Array:
+        if (array := self._named(name)) is None:
+            raise InputError(f"{self.name} lacks the array {name}.\nCopy it again.")
+        return array
+
     def _sparse(self, stem: str, width: int | None = None) -> Array | None:
         indptr, indices, values, shape = (
             self._named(f"{stem}_{part}") for part in ("indptr", "indices", "data", "shape")
@@ -247,6 +311,22 @@ class ArraySource(Source):
 
 def _wrong_shape(array: Array, wanted: str) -> InputError:
     return InputError(f"{array.name} has the shape {array.shape}.\nIt must be {wanted}.")
+
+
+def _edge_rows(
+    role: str, array: Array, read: Callable[[int, int], np.ndarray], span: range
+) -> np.ndarray:
+    width = math.prod(array.shape[1:])
+    if array.shape[0] < span.stop or array.dtype.kind not in "biuf":
+        raise _wrong_shape(array, "an array of numbers with a row for each edge")
+    if width != 1 and role != "features":
+        raise _wrong_shape(array, "(edges,)")
+    rows = read(span.start, span.stop).reshape(len(span), width)
+    if role != "relations":
+        edge_columns.require_finite(
+            role, rows, lambda row, entry: f"{array.name}, edge {span[row]}: {rows[row, entry]}"
+        )
+    return rows
 
 
 def _few_labels(array: Array, task: str | None) -> labels.Labels | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,16 +15,19 @@ import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
-from hpctrain.graph.sources.ids import whole_numbers
+from hpctrain.graph.sources import encoding
+from hpctrain.graph.sources.edge_columns import has_column
+from hpctrain.graph.sources.encoding import Encoding
+from hpctrain.graph.sources.ids import ID_NAMES, LABEL_NAMES, whole_numbers
 from hpctrain.graph.sources.source import SPLIT_WORDS
+from hpctrain.guard import Guard
 from hpctrain.tables import values
 from hpctrain.tables.cells import Batch
+from hpctrain.tables.files import is_turn_of
 from hpctrain.tables.formats.array_tables import ArrayTable
 from hpctrain.tables.table import Table, Turns, account, is_position, listed, match_names
 from hpctrain.tables.values import as_numpy, doubt_about_text, is_list, kind_of, vector_width
 
-_IDS = ("id", "node_id", "node", "nid", "_id", "paper_id", "node_idx", "name", "index")
-_LABELS = ("label", "labels", "y", "class", "target", "category", "class_label", "node_label")
 _MOST_INDICES = 1 << 20
 # A date becomes years since 2020, and a time of day or a duration becomes days.
 _YEAR_2020, _YEAR, _DAY = 1_577_836_800, 31_557_600, 86_400
@@ -38,13 +41,19 @@ class Columns:
     role: str  # This is "nodes", "features" or "labels".
     settings: SourceSettings
     trained: Mapping[str, Any] = field(default_factory=dict)  # The schema that a model expects.
+    type_names: Sequence[
+        str
+    ] = ()  # In a typed graph, these names for the node type may head its ids.
+
+    def __post_init__(self) -> None:
+        self.encoding = Encoding(**self.trained.get("encoding", {}))
 
     @property
     def is_plain_array(self) -> bool:
         return isinstance(self.table, ArrayTable) and not self.table.names
 
     def _kind(self, column: int) -> str:
-        """A graph has no categorical features, so numbers that are stored as text are numbers."""
+        """Numbers that are stored as text are numbers, unless --categorical names them."""
         return kind_of(Counter({**self.table.evidence[column], "typed": 0}))
 
     @functools.cached_property
@@ -53,11 +62,12 @@ class Columns:
         if (self.is_plain_array or table.width == 1) and self.role != "nodes":
             return None
         is_known = given and (is_position(given) or table.guess([given]) is not None)
-        if given and (is_known or self.role == "nodes"):
+        if given and (is_known or (self.role == "nodes" and not self.type_names)):
             column = table.column(given, "--id")
             if self.role != "features" or table.names or self._could_be_ids(column):
                 return column
-        if (named := table.guess([*self.trained.get("ids", ()), *_IDS])) is not None:
+        usual = [*self.trained.get("ids", ()), *ID_NAMES[:2], *self.type_names, *ID_NAMES[2:]]
+        if (named := table.guess(usual)) is not None:
             return named
         if table.index and table.index[-1] > 0:  # pandas stores a named index in the last column.
             return table.index[-1]
@@ -100,7 +110,12 @@ class Columns:
     def _spare(self) -> list[int]:
         """The columns that may hold labels or features."""
         taken = {self.id, self.split, *self.table.index, *self.masks.values()}
+        taken.update(self.named(self.settings.ignore, "--ignore"))
         return [column for column in range(self.table.width) if column not in taken]
+
+    def named(self, names: Sequence[str], flag: str) -> list[int]:
+        """Return the columns of those of `names` that the table has."""
+        return [self.table.column(name, flag) for name in names if has_column(self.table, name)]
 
     @functools.cached_property
     def labels(self) -> list[int]:
@@ -110,9 +125,16 @@ class Columns:
         holds_labels = self.role == (
             "labels" if settings.labels else "nodes" if settings.nodes else "features"
         )
+        if self.type_names and self.role != "labels":
+            # Few types have labels, and a column such as an item's category is a feature.
+            if not holds_labels or settings.task == "link":
+                return []
+            usual = table.guess(name for name in LABEL_NAMES if name != "category")
+            guessed = [] if usual is None or settings.label else [usual]
+            return self.named(settings.label, "--label") or guessed
         if settings.label and holds_labels:
             return [table.column(name, "--label") for name in settings.label]
-        if (named := table.guess([*settings.label, *_LABELS])) is not None:
+        if (named := table.guess([*settings.label, *LABEL_NAMES])) is not None:
             return [named]
         if self.role == "labels":
             if len(spare) == 1 or set(map(self._kind, spare)) == {"number"}:
@@ -125,7 +147,8 @@ class Columns:
             return spare
         texts = [column for column in spare if self._kind(column) == "text"]
         is_clear = len(texts) == 1 and texts[0] in (spare[0], spare[-1])
-        return texts if holds_labels and is_clear else []
+        is_clear = is_clear and texts[0] not in self.named(settings.categorical, "--categorical")
+        return texts if holds_labels and is_clear and not settings.train else []
 
     @functools.cached_property
     def features(self) -> list[int]:
@@ -133,7 +156,9 @@ class Columns:
         if self.is_plain_array:
             return self._spare
         if not (names and table.names):
-            spare = (column for column in self._spare if column not in self.labels)
+            taken = {*self.labels, *self.named(self.settings.categorical, "--categorical")}
+            taken.update(self._encoded_columns if self.trained else ())
+            spare = (column for column in self._spare if column not in taken)
             return list(filter(self._is_feature, spare))
         places = match_names(names, table.names, table.name)
         if lacking := [name for name, place in zip(names, places, strict=True) if place is None]:
@@ -148,6 +173,44 @@ class Columns:
         evidence, kind = self.table.evidence[column], self._kind(column)
         takes_times = self.trained.get("times") != [] and evidence["cells"] == evidence["rows"]
         return kind in ("number", "vector") or (kind == "time" and takes_times)
+
+    def infer_encoding(self, guard: Guard) -> None:
+        """Find the categories and the gaps, unless a trained model has decided them. Collective."""
+        table = self.table
+        if self.trained or self.is_plain_array or self.index_width:
+            return
+        forced = self.named(self.settings.categorical, "--categorical")
+        spare = [column for column in self._spare if column not in (*self.labels, *self.features)]
+        categorical = {
+            table.names[column] if table.names and table.names[column] else str(column): column
+            for column in spare
+            if column in forced or self._has_categories(column)
+        }
+        evidence = [table.evidence[column] for column in self.features]
+        is_plain = all(map(values.is_text, table.sample.columns)) and not self.type_names
+        if is_plain and not categorical and all(one["cells"] == one["rows"] for one in evidence):
+            return
+        turns = table.turns(functools.partial(is_turn_of, guard.rank, guard.size))
+        with guard.internals.busy("finding the nodes' categories and gaps"):
+            self.encoding = encoding.infer(
+                guard, turns, self._numbers, self.widths, categorical, bool(self.type_names)
+            )
+
+    def _has_categories(self, column: int) -> bool:
+        """Text that is different in most rows is a name or a comment."""
+        evidence, cells = self.table.evidence[column], self.table.sample.columns[column]
+        is_text = values.is_text(cells) or pa.types.is_dictionary(cells.type)
+        is_repeated = 2 * evidence["distinct"] <= evidence["rows"] and evidence["cells"] > 0
+        is_clear = self._kind(column) == "text" and not doubt_about_text(evidence)
+        return is_text and is_repeated and is_clear
+
+    @property
+    def _encoded_columns(self) -> list[int]:
+        return [self.table.column(name, "--categorical") for name, _ in self.encoding.categories]
+
+    @property
+    def has_features(self) -> bool:
+        return bool(self.features or self.encoding.categories)
 
     @functools.cached_property
     def times(self) -> list[int]:
@@ -212,7 +275,7 @@ class Columns:
                 None if batch is None else self._dense(batch) for batch in table.turns(mine)
             )
 
-    def _dense(self, batch: Batch) -> np.ndarray:
+    def _numbers(self, batch: Batch) -> np.ndarray:
         notation, cells = batch.notation._replace(date_order=self.date_order), list(batch.columns)
         batch = dataclasses.replace(batch, columns=cells, notation=notation)
         for column in self.times:
@@ -221,7 +284,10 @@ class Columns:
             in_days = is_clock | pa.types.is_duration(cells[column].type)
             years = (seconds - _YEAR_2020) / _YEAR
             cells[column] = pa.array(np.where(in_days, seconds / _DAY, years))
-        rows = batch.matrix(self.features, self.widths)
+        return batch.matrix(self.features, self.widths)
+
+    def _dense(self, batch: Batch) -> np.ndarray:
+        rows = self.encoding.apply(self._numbers(batch), batch, self._encoded_columns)
         if np.isnan(rows).any():
             row, entry = np.argwhere(np.isnan(rows))[0]
             column = np.repeat(self.features, np.maximum(self.widths, 1))[entry]
@@ -244,7 +310,9 @@ class Columns:
     def warnings(self) -> list[str]:
         """Name the columns that were probably meant as features, but hold words or have gaps."""
         table, found = self.table, []
-        for column in sorted(set(self._spare).difference(self.features, self.labels)):
+        for column in sorted(
+            set(self._spare).difference(self.features, self.labels, self._encoded_columns)
+        ):
             kind = self._kind(column)
             what = doubt_about_text(table.evidence[column]) if kind == "text" else None
             if what := "lacks some nodes' times" if kind == "time" and not self.trained else what:
@@ -252,6 +320,13 @@ class Columns:
                     f"warning: {table.name}: {table.titles[column]} {what}, so it is not a feature."
                 )
         return found
+
+    def _at(self, positions: Iterable[int]) -> list[int]:
+        """Return the columns that have the numeric features at these positions."""
+        return [
+            int(np.repeat(self.features, np.maximum(self.widths, 1))[position])
+            for position in positions
+        ]
 
     def describe(self, gives_features: bool, gives_labels: bool) -> str:
         """Say what each column was used for. The table must have been read to its end."""
@@ -264,6 +339,9 @@ class Columns:
             "splits": list(self.masks.values()) if self.split is None else [self.split],
             "features": self.features if gives_features else [],
             "times among them": self.times if gives_features else [],
+            "gaps filled and marked in": self._at(gap[0] for gap in self.encoding.gaps),
+            "standardised": self._at(entry[0] for entry in self.encoding.scaled),
+            "categories": self._encoded_columns,
         }
         used = {column for columns in roles.values() for column in columns}
         roles["unused"] = [column for column in range(table.width) if column not in used]

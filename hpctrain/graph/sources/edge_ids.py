@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hpctrain.errors import InputError
 from hpctrain.graph.sources.ids import NodeIds, whole_numbers
-from hpctrain.tables.cells import Batch
-from hpctrain.tables.table import Table
+from hpctrain.tables.values import as_text
 
 _FEWEST_TO_MERGE = 1 << 20
 
@@ -25,17 +25,21 @@ class EdgeIds(NamedTuple):
     sources: int | None  # The number of sources, if the graph is bipartite.
 
 
-class _Distinct:
+class Distinct:
     """The distinct ids of many batches, as text."""
 
     def __init__(self) -> None:
         self._merged, self._pending = pa.array([], pa.large_string()), list[pa.Array]()
 
-    def add(self, batch: Batch, column: int) -> None:
-        ids = pc.unique(batch.ids(column)).cast(pa.large_string())
+    def add(self, cells: pa.Array | np.ndarray, describe: Callable[[int], str]) -> None:
+        """`describe` gives the place and the text of a cell."""
+        cells = pa.array(cells) if isinstance(cells, np.ndarray) else cells
+        ids = as_text(pc.unique(cells)).cast(pa.large_string())
         if ids.null_count or pc.index(ids, "").as_py() >= 0:
-            row = pc.index(batch.verbatim(column).fill_null(""), "").as_py()
-            batch.refuse(row, column, "is not an id", "Give each edge two ends, or remove it.")
+            row = pc.index(as_text(cells).fill_null(""), "").as_py()
+            raise InputError(
+                f"{describe(row)} is not an id.\nGive each edge two ends, or remove it."
+            )
         self._pending.append(ids)
         if sum(map(len, self._pending)) > max(len(self._merged), _FEWEST_TO_MERGE):
             self.merged()
@@ -46,16 +50,9 @@ class _Distinct:
         return self._merged
 
 
-def ids_of_edges(
-    origin: str, tables: Iterable[tuple[Table, list[int]]], labelled: pa.Array
-) -> EdgeIds:
-    """Read the ids in each table's source and destination columns, and add the `labelled` ones."""
-    ends = _Distinct(), _Distinct()
-    for table, columns in tables:
-        for batch in table.batches():
-            for end, column in zip(ends, columns, strict=True):
-                end.add(batch, column)
-    groups = [ends[0].merged(), ends[1].merged(), labelled.cast(pa.large_string())]
+def ids_of_edges(origin: str, ends: Sequence[pa.Array], labelled: pa.Array) -> EdgeIds:
+    """Number the distinct ids of the sources and of the destinations, and the `labelled` ones."""
+    groups = [*ends, labelled.cast(pa.large_string())]
     parsed = [whole_numbers(group) for group in groups]
     if all(is_whole.all() for _, is_whole in parsed):
         groups = [pa.array(np.unique(numbers)) for numbers, _ in parsed]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
@@ -15,10 +15,15 @@ _ENDS = (
 _USERS_AND_ITEMS = ("user customer client visitor", "item product movie book article sku")
 
 
-def end_columns(table: Table, settings: SourceSettings, trained: Sequence[str]) -> list[int]:
-    """Return the source and destination columns. `trained` has their names in a training graph."""
+def end_columns(
+    table: Table, settings: SourceSettings, trained: Sequence[str], taken: Collection[int] = ()
+) -> list[int]:
+    """Return the source and destination columns. `trained` has their names in a training graph.
+
+    The columns that are `taken` hold what the edges carry.
+    """
     first = int(0 in table.index)
-    if table.width < first + 2:
+    if table.width < first + 2 + len(taken):
         raise InputError(
             f"{table.name} is not a list of edges: {table.list_columns()}.\n"
             "Give a source and a destination on each row, or pass the right --delimiter."
@@ -29,9 +34,9 @@ def end_columns(table: Table, settings: SourceSettings, trained: Sequence[str]) 
         table.column(given, flag) if given else table.guess([*trained[side:][:1], *_ENDS[side]])
         for side, (given, flag) in enumerate([(settings.src, "--src"), (settings.dst, "--dst")])
     )
-    if table.names and table.width > first + 2 and None in (src, dst):
+    if table.names and table.width > first + 2 + len(taken) and None in (src, dst):
         first += table.guess(("id", "edge_id", "index")) == first
-    spare = [column for column in range(first, table.width) if column not in (src, dst)]
+    spare = [column for column in range(first, table.width) if column not in (src, dst, *taken)]
     return [spare.pop(0) if column is None else column for column in (src, dst)]
 
 
@@ -46,11 +51,11 @@ def user_and_item(table: Table) -> list[str]:
     return [table.names[column] for column in columns if column is not None]
 
 
-def is_guessed(table: Table, settings: SourceSettings, names: Sequence[str]) -> bool:
+def is_guessed(table: Table, settings: SourceSettings, names: Sequence[str], taken: int) -> bool:
     """Return whether the ends were chosen among more than two columns by their positions alone."""
     named = zip((settings.src, settings.dst), _ENDS, strict=True)
     is_named = bool(names) or all(given or table.guess(usual) is not None for given, usual in named)
-    return not is_named and table.width - (0 in table.index) > 2
+    return not is_named and table.width - (0 in table.index) - taken > 2
 
 
 def name_two_kinds(names: Sequence[str]) -> bool:

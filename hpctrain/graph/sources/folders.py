@@ -1,92 +1,35 @@
-"""Graphs that are folders: OGB's two layouts, and DGL's CSVDataset and chunked format."""
+"""Graphs in DGL's folders: its CSVDataset, its chunked format and its partitions."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from hpctrain.errors import InputError
+from hpctrain.graph.graph_types import Relation
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources.array_source import ArraySource
-from hpctrain.graph.sources.source import Source, refuse_heterogeneous
+from hpctrain.graph.sources.source import Source
 from hpctrain.graph.sources.table_source import TableSource
+from hpctrain.graph.sources.typed import dgl_parts
+from hpctrain.graph.sources.typed.arrays import node_arrays
+from hpctrain.graph.sources.typed.source import EdgeList
+from hpctrain.graph.sources.typed.tables import RelationTables, node_tables, typed_source
 from hpctrain.tables.formats import arrays, streams
 from hpctrain.tables.formats.array_tables import Matrix
-from hpctrain.tables.formats.named_arrays import NamedArrays, open_arrays
+from hpctrain.tables.formats.named_arrays import NamedArrays
 from hpctrain.tables.formats.opening import open_table
 from hpctrain.tables.formats.streams import AnyPath
 from hpctrain.tables.table import Table
 
 _METADATA_BYTES = 1 << 24
-# OGB's package adds these graphs' reverse edges, and nothing in their folders says so.
-_OGB_UNDIRECTED = {"products": 2_449_029, "proteins": 132_534}
-
-
-def open_ogb(folder: AnyPath, settings: SourceSettings) -> Source:
-    files = []
-
-    def find(parent: AnyPath, stem: str) -> AnyPath | None:
-        found = [path for path in streams.children(parent) if path.name.split(".")[0] == stem]
-        files.extend(found[:1])
-        return found[0] if found else None
-
-    def table(path: AnyPath) -> Table:
-        return open_table(
-            path, dataclasses.replace(settings, header=(("", "no"), *settings.header))
-        )
-
-    raw = folder / "raw"
-    for sign in ("triplet-type-list", "edge_index_dict"):
-        if find(raw, sign):
-            raise refuse_heterogeneous(str(folder), f"it has raw/{sign}")
-    named: NamedArrays = {}
-    edges = []
-    if data := find(raw, "data"):
-        named = open_arrays(data)
-        sizes = named["num_nodes_list"].read() if "num_nodes_list" in named else [0]
-    elif (listed := find(raw, "num-node-list")) and (edge := find(raw, "edge")):
-        sizes, edges = Matrix([table(listed)]).read().reshape(-1), [table(edge)]
-    else:
-        raise InputError(
-            f"{raw} has neither data.npz nor edge and num-node-list.\nUnpack it again."
-        )
-    if len(sizes) != 1:
-        raise InputError(
-            f"{folder} holds {len(sizes):,} graphs.\nGive a data set with a single graph (ogbn-*)."
-        )
-    for stem, key in (("node-feat", "x"), ("node-label", "y")):
-        if path := find(raw, stem):
-            is_npz = streams.suffix_of(path) == ".npz"
-            named |= open_arrays(path) if is_npz else {key: Matrix([table(path)], int(sizes[0]))}
-    splits = streams.children(folder / "split") if (folder / "split").is_dir() else []
-    chosen = next((path for path in splits if settings.split in (None, path.name)), None)
-    if settings.split and not chosen:
-        names = ", ".join(path.name for path in splits) or "none"
-        raise InputError(f"{folder} has no split {settings.split!r}.\nIt has: {names}.")
-    for stem in ("train", "valid", "test") if chosen else ():
-        if chosen and (path := find(chosen, stem)):
-            named[f"{stem}_idx"] = Matrix([table(path)])
-
-    source = ArraySource(str(folder), named, settings, edges, int(sizes[0]))
-    source.files = files
-    source.notes.append("an OGB data set" + (f", with the split {chosen.name}" if chosen else ""))
-    for name, count in _OGB_UNDIRECTED.items():
-        if count == sizes[0] or name in folder.name:
-            source.undirected = True
-            note = f"adding each edge's reverse, as OGB does for ogbn-{name}"
-            source.notes.append(
-                f"{note}, which has this number of nodes"
-                if count == sizes[0]
-                else f"warning: {note}, because the folder's name contains {name!r}.\n"
-                "If this is another graph and its edges are directed, rename the folder."
-            )
-    return source
 
 
 def _described(
@@ -114,26 +57,48 @@ def _inside(folder: AnyPath, name: str) -> AnyPath:
     return Path(name) if os.path.isabs(name) else folder / os.path.normpath(name)
 
 
+def _require_types(path: AnyPath, relations: list[Relation], types: Mapping[str, Any]) -> None:
+    for relation in relations:
+        if unknown := {relation.src, relation.dst}.difference(types):
+            raise InputError(
+                f"{path}: the relation {relation} names {min(unknown)!r}, which is no node type: "
+                f"there are {', '.join(types)}.\nCorrect it."
+            )
+
+
 def open_csv_dataset(folder: AnyPath, settings: SourceSettings) -> Source:
     def build(meta: dict[str, Any]) -> Source:
-        for kind in ("node_data", "edge_data"):
-            if len(meta[kind]) > 1:
-                raise refuse_heterogeneous(str(folder), f"{len(meta[kind])} entries in {kind}")
+        nodes, edges, separator = meta["node_data"], meta["edge_data"], meta.get("separator")
         if meta.get("graph_data"):
             raise InputError(f"{folder} holds many graphs (graph_data).\nGive one.")
-        (nodes,), (edges,) = meta["node_data"], meta["edge_data"]
-        separator = meta.get("separator")
-        reading = dataclasses.replace(
-            settings,
-            header=(("", "yes"), *settings.header),
-            delimiter=(("", separator),) * bool(separator) + settings.delimiter,
-            id=settings.id or nodes.get("node_id_field", "node_id"),
-            src=settings.src or edges.get("src_id_field", "src_id"),
-            dst=settings.dst or edges.get("dst_id_field", "dst_id"),
-            nodes=nodes["file_name"],
-        )
-        tables = {"nodes": _inside(folder, nodes["file_name"])}
-        return TableSource(str(folder), [_inside(folder, edges["file_name"])], tables, reading)
+
+        def reading(own_nodes: dict[str, Any], own_edges: dict[str, Any]) -> SourceSettings:
+            return dataclasses.replace(
+                settings,
+                header=(("", "yes"), *settings.header),
+                delimiter=(("", separator),) * bool(separator) + settings.delimiter,
+                id=settings.id or own_nodes.get("node_id_field", "node_id"),
+                src=settings.src or own_edges.get("src_id_field", "src_id"),
+                dst=settings.dst or own_edges.get("dst_id_field", "dst_id"),
+            )
+
+        def path(entry: dict[str, Any]) -> AnyPath:
+            return _inside(folder, entry["file_name"])
+
+        if len(nodes) == len(edges) == 1:
+            own = dataclasses.replace(reading(*nodes, *edges), nodes=(nodes[0]["file_name"],))
+            return TableSource(str(folder), [path(*edges)], {"nodes": path(*nodes)}, own)
+        types = {
+            name: node_tables(name, {"nodes": path(entry)}, reading(entry, {}))
+            for name, entry in ((entry.get("ntype", "_V"), entry) for entry in nodes)
+        }
+        relations = [Relation(*entry.get("etype", ("_V", "_E", "_V"))) for entry in edges]
+        _require_types(folder / "meta.yaml", relations, types)
+        lists = [
+            EdgeList(relation, RelationTables(relation, [path(entry)], reading({}, entry)))
+            for relation, entry in zip(relations, edges, strict=True)
+        ]
+        return typed_source(str(folder), settings, types, lists)
 
     return _described(folder / "meta.yaml", yaml.safe_load, build)
 
@@ -152,25 +117,63 @@ def open_chunked(folder: AnyPath, settings: SourceSettings) -> Source:
         )
         return [open_table(path, reading) for path in paths(entry)]
 
-    def build(meta: dict[str, Any]) -> Source:
-        for kind in ("node_type", "edge_type"):
-            if len(meta[kind]) > 1:
-                raise refuse_heterogeneous(str(folder), f"{len(meta[kind])} entries in {kind}")
-        (count,) = meta.get("num_nodes_per_type") or map(sum, meta["num_nodes_per_chunk"])
-        named: NamedArrays = {}
-        for key, entry in meta["node_data"].get(meta["node_type"][0], {}).items():
+    def named(entries: dict[str, Any], count: int | None = None) -> NamedArrays:
+        found: NamedArrays = {}
+        for key, entry in entries.items():
             if entry["format"]["name"] == "numpy":
-                named[key] = arrays.Joined(list(map(arrays.open_npy, paths(entry))))
+                found[key] = arrays.Joined(list(map(arrays.open_npy, paths(entry))))
             else:
-                named[key] = Matrix(tables(entry), count)
-            if named[key].shape[0] != count:
+                found[key] = Matrix(tables(entry), count)
+            if count is not None and found[key].shape[0] != count:
                 raise InputError(
-                    f"{folder}: {key} has {named[key].shape[0]:,} rows, but there are {count:,} "
+                    f"{folder}: {key} has {found[key].shape[0]:,} rows, but there are {count:,} "
                     "nodes.\nList all of its chunks in metadata.json."
                 )
-        edges = tables(meta["edges"][meta["edge_type"][0]])
-        source = ArraySource(str(folder), named, settings, edges, count)
-        source.files = files
+        return found
+
+    def build(meta: dict[str, Any]) -> Source:
+        sizes = meta.get("num_nodes_per_type") or map(sum, meta["num_nodes_per_chunk"])
+        name, counts = str(folder), dict(zip(meta["node_type"], sizes, strict=True))
+        nodes = {key: named(meta["node_data"].get(key, {}), count) for key, count in counts.items()}
+        edges = {key: tables(meta["edges"][key]) for key in meta["edge_type"]}
+        carried = {key: named((meta.get("edge_data") or {}).get(key, {})) for key in edges}
+        source: Source
+        if len(nodes) == len(edges) == 1:
+            ((node_type, count),), (key,) = counts.items(), edges
+            own = nodes[node_type] | {f"edge_{one}": array for one, array in carried[key].items()}
+            source = ArraySource(name, own, settings, edges[key], count)
+        else:
+            relations = [Relation(*key.split(":")) for key in edges]
+            _require_types(folder / "metadata.json", relations, counts)
+            types = {
+                key: node_arrays(name, key, nodes[key], settings, counts[key]) for key in nodes
+            }
+            lists = [
+                EdgeList(
+                    relation, ArraySource(f"{name}, {key}", carried[key], settings, edges[key])
+                )
+                for relation, key in zip(relations, edges, strict=True)
+            ]
+            source = typed_source(name, settings, types, lists)
+        source.files += files
         return source
 
     return _described(folder / "metadata.json", json.loads, build)
+
+
+def partition_config(folder: AnyPath) -> Path | None:
+    """Return the JSON file of a folder that `dgl.distributed.partition_graph` wrote."""
+    if not isinstance(folder, Path) or not (folder / "part0").is_dir():
+        return None
+    found = [path for path in sorted(folder.glob("*.json")) if b'"node_map"' in path.read_bytes()]
+    if len(found) > 1:
+        raise InputError(
+            f"{folder} has both {found[0].name} and {found[1].name}.\nKeep only one of them there."
+        )
+    return next(iter(found), None)
+
+
+def open_partition(config: Path, settings: SourceSettings) -> Source:
+    return _described(
+        config, json.loads, functools.partial(dgl_parts.build, config.parent, settings)
+    )

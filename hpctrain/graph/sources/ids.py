@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,8 @@ from hpctrain.errors import InputError
 from hpctrain.numerics.hashing import hash_texts
 from hpctrain.tables.values import as_numpy, as_text, canonical, is_text, matches
 
+ID_NAMES = ("id", "node_id", "node", "nid", "_id", "paper_id", "node_idx", "name", "index")
+LABEL_NAMES = ("label", "labels", "y", "class", "target", "category", "class_label", "node_label")
 _WHOLE = r"0|-?[1-9]\d{0,17}"  # An id such as "007" stays text.
 
 
@@ -43,6 +46,19 @@ class NodeIds:
             return cls(origin, len(values), as_text(values).cast(pa.large_string()))
         in_order = np.array_equal(numbers, np.arange(len(numbers)))
         return cls(origin, len(values), None if in_order else pa.array(numbers))
+
+    @classmethod
+    def joined(cls, origin: str, types: Sequence[NodeIds]) -> NodeIds:
+        """Return the ids of several node types, end to end. They may repeat, so `find` fails."""
+        if len(types) == 1:
+            return types[0]
+        own = [
+            pa.array(np.arange(ids.count)) if ids.values is None else ids.values for ids in types
+        ]
+        kind = pa.large_string() if any(map(is_text, own)) else pa.int64()
+        every = cls(origin, sum(ids.count for ids in types))
+        every.values = pa.concat_arrays([values.cast(kind) for values in own])
+        return every
 
     @property
     def are_shuffled_rows(self) -> bool:

@@ -8,13 +8,18 @@ import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources import folders
-from hpctrain.graph.sources.array_source import ArraySource
+from hpctrain.graph.sources.ogb import open_ogb
+from hpctrain.graph.sources.prefixes import split_prefix
 from hpctrain.graph.sources.source import Source
 from hpctrain.graph.sources.table_source import TableSource
+from hpctrain.graph.sources.typed.arrays import source_of_arrays
+from hpctrain.graph.sources.typed.source import TypedSource
+from hpctrain.graph.sources.typed.tables import is_typed, open_typed_tables, require_columns
 from hpctrain.tables.files import files_in
 from hpctrain.tables.formats import named_arrays, streams
 from hpctrain.tables.formats.streams import AnyPath
@@ -31,14 +36,65 @@ _PATTERNS = {  # A file has the first role that its name fits.
 
 
 def paths_of(path: Path | None, settings: SourceSettings) -> list[Path]:
-    given = (path, *settings.edges, settings.nodes, settings.features, settings.labels)
-    return [Path(name) for name in given if name]
+    texts = [*settings.edges, *settings.nodes, *settings.features, *settings.labels]
+    texts += [*settings.train, *settings.valid, *settings.test]
+    named = [split_prefix(text)[1] for text in texts if text]
+    return [*filter(None, [path]), *map(Path, settings.triples), *named]
 
 
 def open_source(path: Path | None, settings: SourceSettings) -> Source:
+    """Open a graph, with the files of its splits."""
+    if path and streams.suffix_of(path) == ".nt":
+        path, settings = None, dataclasses.replace(settings, triples=(str(path), *settings.triples))
+    if _splits_are_links(path, settings):
+        settings = dataclasses.replace(settings, task="link")
+    source = _open_graph(path, settings)
+    if isinstance(source, TypedSource):
+        return source if settings.task == "link" else _with_node_lists(source)
+    for text in (*settings.train, *settings.valid, *settings.test):
+        if prefix := split_prefix(text)[0]:
+            raise InputError(
+                f"{text} names the type {prefix!r}, but the graph has none.\nGive only the file."
+            )
+    own = {str(file) for file in source.files}
+    for split, text in settings.link_splits():
+        files: list[AnyPath] = [file for file, _ in files_in(Path(text))]
+        if split > 1 or not own.issuperset(map(str, files)):
+            source.add_split(split, TableSource(text, files, {}, settings))
+    return source if settings.task == "link" else _with_node_lists(source)
+
+
+def _with_node_lists(source: Source) -> Source:
+    settings = source.settings
+    for text in (*settings.train, *settings.valid, *settings.test):
+        source.files += [file for file, _ in files_in(split_prefix(text)[1])]
+    return source
+
+
+def _splits_are_links(path: Path | None, settings: SourceSettings) -> bool:
+    """Without a task, the splits' files list edges if nothing could give any node a label."""
+    has_labels = settings.nodes or settings.features or settings.labels or settings.label
+    trains_on_edges = set(settings.train) <= {*settings.edges, *settings.triples}
+    is_given = bool(settings.valid or settings.test) and path is None
+    return is_given and settings.task is None and trains_on_edges and not has_labels
+
+
+def _open_graph(path: Path | None, settings: SourceSettings) -> Source:
+    if is_typed(settings) and path is not None:
+        raise InputError(
+            f"{path} has no types, but the flags give a typed graph.\n"
+            f"Give each file with its types, such as --edges SRC:REL:DST={path}."
+        )
     if path is None:
-        return _open_parts(", ".join(map(str, paths_of(None, settings)[:4])), {}, settings)
-    if path.name in ("meta.yaml", "metadata.json"):
+        name = ", ".join(map(str, paths_of(None, settings)[:4]))
+        return (
+            open_typed_tables(name, settings)
+            if is_typed(settings)
+            else _open_parts(name, {}, settings)
+        )
+    if path.name in ("meta.yaml", "metadata.json") or (
+        path.suffix == ".json" and path == folders.partition_config(path.parent)
+    ):
         path = path.parent
     if path.is_dir():
         return _noting_unused(path, _open_folder(path, settings))
@@ -73,13 +129,13 @@ def _noting_unused(folder: AnyPath, source: Source) -> Source:
 
 
 def _open_array_file(path: AnyPath, settings: SourceSettings) -> Source:
-    source = ArraySource(str(path), named_arrays.open_arrays(path), settings)
-    source.files = [path]
+    source = source_of_arrays(str(path), named_arrays.open_arrays(path), settings)
+    source.files.append(path)
     return _refusing_parts(source)
 
 
 def _refusing_parts(source: Source) -> Source:
-    if paths_of(None, dataclasses.replace(source.settings, nodes=None)):
+    if source.settings.edges or any((*source.settings.features, *source.settings.labels)):
         raise InputError(
             f"{source.name} is a whole graph, so it takes no --edges, --features or --labels.\n"
             "Leave out either the graph or those flags."
@@ -91,12 +147,14 @@ def _open_folder(folder: AnyPath, settings: SourceSettings) -> Source:
     inside = streams.children(folder)
     names = {child.name for child in inside}
     for sign, opener in (
-        ("raw", folders.open_ogb),
+        ("raw", open_ogb),
         ("meta.yaml", folders.open_csv_dataset),
         ("metadata.json", folders.open_chunked),
     ):
         if sign in names:
             return _refusing_parts(opener(folder, settings))
+    if config := folders.partition_config(folder):
+        return _refusing_parts(folders.open_partition(config, settings))
     if len(inside) == 1 and inside[0].is_dir():
         return _open_folder(inside[0], settings)
     array_files = [child for child in inside if streams.suffix_of(child) in _ARRAY_FILES]
@@ -130,12 +188,15 @@ def _open_parts(name: str, found: dict[str, list[AnyPath]], settings: SourceSett
         raise InputError("the graph has no edges.\nGive a list of them with --edges.")
     tables: dict[str, AnyPath] = {}
     for role in ("nodes", "features", "labels"):
-        choices = [Path(given)] if (given := getattr(settings, role)) else found.get(role, [])
+        given: list[AnyPath] = [Path(text) for text in getattr(settings, role)[-1:] if text]
+        choices = given or found.get(role, [])
         if len(choices) > 1:
             raise InputError(
                 f"{name} has both {choices[0].name} and {choices[1].name}.\nChoose with --{role}."
             )
         if choices:
             tables[role] = choices[0]
-    named = {role: str(path) for role, path in tables.items()}
-    return TableSource(name, edges, tables, dataclasses.replace(settings, **named))  # type: ignore[arg-type]
+    named: dict[str, Any] = {role: (str(path),) for role, path in tables.items()}
+    source = TableSource(name, edges, tables, dataclasses.replace(settings, **named))
+    require_columns(settings, [source], "ignore", "categorical")
+    return source

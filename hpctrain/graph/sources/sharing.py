@@ -5,24 +5,31 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
 from hpctrain.graph.sources.ids import NodeIds, whole_numbers
-from hpctrain.graph.sources.source import Edges, Nodes, Source
+from hpctrain.graph.sources.source import Edges, EdgeSet, Nodes, Source
 from hpctrain.guard import Guard
 from hpctrain.numerics import keyed
 from hpctrain.numerics.hashing import hash_texts
 from hpctrain.tables.files import is_turn_of
 from hpctrain.tables.table import Turns
-from hpctrain.tables.values import as_text, is_text
+from hpctrain.tables.values import as_numpy, as_text, is_text
 from hpctrain.text import counted
 
 T = TypeVar("T")
+
+_STAND_INS = {
+    "weights": (1.0, "its edges weigh 1"),
+    "features": (0.0, "they are 0"),
+    "times": (np.nan, "its edges count as older than all others"),
+}
 
 
 class IdIndex:
@@ -33,10 +40,16 @@ class IdIndex:
     """
 
     def __init__(
-        self, guard: Guard, origin: str, count: int, first: int, own_ids: pa.Array | None
+        self,
+        guard: Guard,
+        origin: str,
+        count: int,
+        first: int,
+        own_ids: pa.Array | None,
+        node_type: str = "",
     ) -> None:
         self.origin, self.count, self.are_rows = origin, count, own_ids is None
-        self._guard = guard
+        self._guard, self.node_type = guard, node_type
         if own_ids is not None:
             self._is_text = is_text(own_ids)
             places, received = self._send(own_ids)
@@ -131,40 +144,96 @@ def _in_rounds(guard: Guard, read: Callable[[Turns], Iterator[T | None]]) -> Ite
         yield next((chunk for chunk in chunks if chunk is not None), None)
 
 
-def read_edges(guard: Guard, source: Source, ids: IdIndex) -> Iterator[Sequence[np.ndarray]]:
-    """Yield the rows of some edges' sources and destinations in each round. Collective."""
-    nothing = Edges([np.empty(0, np.int64)] * 2, lambda side, edge: "")
-    find = ids.find if source.edges_have_ids else functools.partial(rows_among, ids.count)
-    problem = f"is not in {ids.origin}"
-    problem = problem if source.edges_have_ids and not ids.are_rows else "is out of range"
-    firsts, dangling, kept = [], 0, 0
-    for number, edges in enumerate(_in_rounds(guard, lambda mine: source.edges(mine, ids.count))):
-        ends, describe = edges or nothing
-        rows = [find(cells) for cells in ends]
-        if min(side.min(initial=0) for side in rows) < 0:
+def read_edges(
+    guard: Guard, source: Source, indexes: Sequence[IdIndex], layout: Mapping[str, int]
+) -> Iterator[Sequence[np.ndarray]]:
+    """Yield some edges in each round. Collective.
+
+    They are the rows of the sources and of the destinations, and then each column of `layout`.
+    `indexes` has the ids of each node type.
+    """
+    starts, kept = np.cumsum([0, *(ids.count for ids in indexes)]).tolist(), 0
+    for edge_set in source.edge_sets():
+        ends = [indexes[node_type] for node_type in edge_set.types]
+        for rows in _read_set(guard, source, edge_set, ends, layout):
+            for side, node_type in enumerate(edge_set.types):
+                if starts[node_type]:
+                    rows[side] = rows[side].astype(np.int64) + starts[node_type]
+            kept += len(rows[0])
+            yield rows
+        if (reader := edge_set.reader) is not source:
+            reader.note_unused(0)
+            source.notes += reader.notes
+    if not guard.allreduce(kept):
+        source.notes.append(f"warning: {source.name} has no edges, so no node has a neighbour.")
+    source.note_unused(starts[-1])
+
+
+def _read_set(
+    guard: Guard,
+    source: Source,
+    edge_set: EdgeSet,
+    ends: Sequence[IdIndex],
+    layout: Mapping[str, int],
+) -> Iterator[list[np.ndarray]]:
+    reader, nothing = edge_set.reader, Edges([np.empty(0, np.int64)] * 2, lambda side, edge: "")
+    firsts, dangling, lacking = [], 0, set[str]()
+    rounds = _in_rounds(guard, lambda mine: reader.edges(mine, ends[0].count))
+    for number, found in enumerate(rounds):
+        edges = found or nothing
+        rows = [
+            ids.find(cells) if by_id else rows_among(ids.count, cells)
+            for ids, cells, by_id in zip(ends, edges.ends, edge_set.by_id, strict=True)
+        ]
+        rows += [_column(name, width, edge_set, edges) for name, width in layout.items()]
+        lacking.update(set(layout).difference(edges.carried or ()) if found else ())
+        if min(side.min(initial=0) for side in rows[:2]) < 0:
             wrong = (rows[0] < 0) | (rows[1] < 0)
             if not dangling:
                 edge = int(wrong.argmax())
-                firsts.append((number, guard.rank, describe(int(rows[0][edge] >= 0), edge)))
-            dangling, rows = dangling + int(wrong.sum()), [side[~wrong] for side in rows]
-        kept += len(rows[0])
+                side = int(rows[0][edge] >= 0)
+                firsts.append((number, guard.rank, side, edges.describe(side, edge)))
+            dangling, rows = dangling + int(wrong.sum()), [column[~wrong] for column in rows]
         yield rows
-    dangling, kept = guard.allreduce(np.array([dangling, kept])).tolist()
-    source.account_for_edges(guard)
-    if not kept:
-        source.notes.append(f"warning: {source.name} has no edges, so no node has a neighbour.")
+    dangling = guard.allreduce(dangling)
+    reader.account_for_edges(guard)
+    if layout and edge_set.split == 1:
+        lacking = lacking.union(*guard.allgather(lacking))
+        reader.notes += [
+            f"{reader.name} has no edge {name}, so {_STAND_INS[name][1]}"
+            for name in sorted(lacking.intersection(_STAND_INS))
+        ]
     if dangling and not source.settings.drop_dangling:
-        _, _, first = min(itertools.chain(*guard.allgather(firsts)))
-        remedy = "Add the nodes"
+        *_, side, first = min(itertools.chain(*guard.allgather(firsts)))
+        ids, remedy = ends[side], "Add the nodes"
+        problem = f"is not in {ids.origin}"
+        if ids.are_rows or not edge_set.by_id[side]:
+            problem = "is out of range"
         if ids.are_rows:
             remedy = f"The ids go from 0 to {ids.count - 1}. Correct the edges"
+        if ids.node_type:
+            problem += f", so it is not of the type {ids.node_type}"
+            remedy += ", check the order of the relation's types"
         raise InputError(
             f"{first} {problem} ({counted(dangling, 'such edge')}).\n"
             f"{remedy}, or pass --drop-dangling."
         )
     if dangling:
-        source.notes.append(f"left out {counted(dangling, 'edge')} with an unknown node")
-    source.note_unused(ids.count)
+        reader.notes.append(f"left out {counted(dangling, 'edge')} with an unknown node")
+
+
+def _column(name: str, width: int, edge_set: EdgeSet, edges: Edges) -> np.ndarray:
+    """Return a row for each edge. Features that a relation lacks are 0."""
+    shape, numbers = (len(edges.ends[0]), width), edge_set.relations or {}
+    if name == "relations" and edges.relations is not None:
+        places = pc.index_in(edges.relations, pa.array(list(numbers), pa.string()))
+        return np.array(list(numbers.values()), np.int32)[as_numpy(places)][:, None]
+    if name in ("relations", "splits"):
+        value = edge_set.split if name == "splits" else next(iter(numbers.values()), 0)
+        return np.full(shape, value, np.int32)
+    if (rows := (edges.carried or {}).get(name)) is None:
+        return np.full(shape, _STAND_INS[name][0])
+    return np.pad(rows, [(0, 0), (0, width - rows.shape[1])])
 
 
 def read_features(

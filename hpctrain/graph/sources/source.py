@@ -12,12 +12,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from hpctrain.errors import InputError
+from hpctrain.graph.graph_types import NodeType, Relation
 from hpctrain.graph.settings import SourceSettings
+from hpctrain.graph.sources import edge_columns
+from hpctrain.graph.sources.edge_columns import Carried, EdgeColumns
 from hpctrain.graph.sources.end_columns import end_columns
 from hpctrain.graph.sources.ids import NodeIds, show_id
+from hpctrain.graph.sources.node_lists import Members, read_lists
+from hpctrain.graph.sources.prefixes import split_prefix
 from hpctrain.graph.store import SPLITS
 from hpctrain.guard import Guard
 from hpctrain.numerics import keyed
@@ -34,8 +41,6 @@ SPLIT_WORDS = {
 }
 _SHARES = (0.6, 0.8)
 
-Members = tuple[str, np.ndarray]  # The file or array that gives a split, and the split's rows.
-
 
 class Nodes(NamedTuple):
     ids: NodeIds
@@ -46,6 +51,18 @@ class Nodes(NamedTuple):
 class Edges(NamedTuple):
     ends: Sequence[Any]  # The cells of the sources and of the destinations, in Arrow or NumPy.
     describe: Callable[[int, int], str]  # It gives a node's place and id, from its side and edge.
+    carried: Carried | None = None
+    relations: pa.Array | None = None  # Each edge's relation by name, if the list has several.
+
+
+class EdgeSet(NamedTuple):
+    """Edges that one source reads, which are in one split and between the same two node types."""
+
+    reader: Source
+    split: int
+    by_id: Sequence[bool]  # For each end, whether it is a node's id, and not its row.
+    types: Sequence[int] = (0, 0)
+    relations: Mapping[str, int] | None = None  # These are the numbers of their relations.
 
 
 class Source(abc.ABC):
@@ -57,6 +74,11 @@ class Source(abc.ABC):
 
     undirected = False  # It is true if the format implies each edge's reverse.
     edges_have_ids = True  # If it is false, the edges name rows even if the nodes have ids.
+    requires_edge_columns = True  # If it is false, the edges may lack what the flags name.
+    has_splits = False  # It is true if some edges are given as validation or test edges.
+    needs_edge_ids = False  # It is true if no file lists the nodes, so that the edges name them.
+    edge_ids: pa.Array | None = None  # In a typed graph, the ids that the edges name.
+    labelled_type: int | None = None
 
     def __init__(self, name: str, settings: SourceSettings) -> None:
         self.name, self.settings = name, settings
@@ -67,6 +89,14 @@ class Source(abc.ABC):
         # Each has something unused that could hold features, and the flag that would read it.
         self.overlooked: list[tuple[str, str]] = []
         self._edge_accounts: list[tuple[str, Counter[tuple[str, str]], list[str]]] = []
+        self.relations: list[Relation] = []
+        # Rank 0 finds the node types, each with the file of its nodes and whether its ids are rows.
+        self.node_types: list[NodeType] = []
+        self.origins: list[tuple[str, bool]] = []
+        # These are a link split's own negatives, and the relations that its edges' numbers mean.
+        self.negatives: dict[str, dict[str, np.ndarray]] = {}
+        self.negative_relations: dict[str, list[Relation]] = {}
+        self._split_readers: list[tuple[int, Source]] = []
         self._label_task = None if settings.task == "link" else settings.task
 
     @property
@@ -85,6 +115,47 @@ class Source(abc.ABC):
     def edges(self, mine: Turns, nodes: int) -> Iterator[Edges | None]:
         """Yield the edges among `nodes` nodes in chunks, with None for those not `mine`."""
 
+    def add_split(self, split: int, reader: Source) -> None:
+        """Add the training (1), validation (2) or test (3) edges that another source reads."""
+        reader.requires_edge_columns = split == 1
+        self._split_readers.append((split, reader))
+        self.has_splits |= split > 1
+        self.files += reader.files
+
+    def edge_sets(self) -> Iterator[EdgeSet]:
+        """Yield all sets of edges. Each should be read before the next is taken."""
+        yield EdgeSet(self, 1, [self.edges_have_ids] * 2)
+        for split, reader in self._split_readers:
+            reader.follow({"edges": self.schema.get("edges", ())})
+            yield EdgeSet(reader, split, [reader.edges_have_ids] * 2)
+
+    def of_type(self, name: str) -> Source:
+        """Return the source that has the features of a node type."""
+        return self
+
+    @abc.abstractmethod
+    def edge_data(self) -> tuple[set[str], int]:
+        """Return which of the names in the flags these edges have, and their features' width."""
+
+    def edge_layout(self) -> dict[str, int]:
+        """Return the width of each column that the store's edges will have."""
+        layout = {"relations": 1} if self.relations else {}
+        if requested := edge_columns.requested(self.settings):
+            found = [entry.reader.edge_data() for entry in self.edge_sets()]
+            for role, names in requested.items():
+                for name in set(names).difference(*(theirs for theirs, _ in found)):
+                    raise InputError(
+                        f"no edges of {self.name} have a column or an array {name!r}.\n"
+                        f"Give {edge_columns.FLAGS[role]} a name, or a position from 0."
+                    )
+                layout[role] = max(width for _, width in found) if role == "features" else 1
+        if self.has_splits and "times" in layout:
+            raise InputError(
+                f"--edge-time would split the links of {self.name}, but their split is given.\n"
+                "Leave out either --edge-time or the split."
+            )
+        return layout | ({"splits": 1} if self.has_splits else {})
+
     def follow(self, trained: Mapping[str, Any]) -> None:
         """Find the columns by their names in the `schema` of a model's training graph."""
         self._trained = trained
@@ -94,9 +165,13 @@ class Source(abc.ABC):
 
     def identity(self, whole: bool) -> str:
         """Return a digest of the files, or of their ends only, and of how they are read."""
-        paths = ("edges", "nodes", "features", "labels", "task")
+        paths = ("edges", "triples", "nodes", "features", "labels", "train", "valid", "test")
         how = dataclasses.asdict(self.settings)
-        how = {name: value for name, value in how.items() if value and name not in paths}
+        # The files may move, but their roles must stay.
+        roles = {name: [split_prefix(text)[0] for text in how.pop(name)] for name in paths}
+        how = {name: value for name, value in how.items() if value and name != "task"}
+        if self.relations or any(roles[name] for name in ("triples", *paths[-3:])):
+            how["roles"] = roles
         marks = [streams.checksum(path, whole) for path in self.files]
         return xxhash.xxh3_64_hexdigest(repr((marks, how, self._label_task)).encode())
 
@@ -111,12 +186,30 @@ class Source(abc.ABC):
         return xxhash.xxh3_128_hexdigest(repr(state).encode())
 
     def nodes(self) -> Nodes:
-        ids, labels, members = self._nodes()
+        return self.with_splits(*self._nodes())
+
+    def with_splits(
+        self, ids: NodeIds, labels: Labels | None, members: Mapping[str, Members]
+    ) -> Nodes:
+        """Check the labels, and take the split from the flags, from `members` or by chance."""
         if ids.count == 0:
             raise InputError(f"{ids.origin} has no nodes.\nCheck the file.")
+        settings = self.settings
+        if settings.task != "link" and (settings.train or settings.valid or settings.test):
+            given = zip(SPLITS, (settings.train, settings.valid, settings.test), strict=True)
+            paths = {name: [split_prefix(text)[1] for text in texts] for name, texts in given}
+            self.notes += [f"unused: the split in {where}" for where in {*dict(members.values())}]
+            count = ids.count
+            ids, labels, members, notes = read_lists(
+                paths, settings, ids, labels, self.needs_edge_ids
+            )
+            self.notes += notes
+            if ids.count > count:
+                self.schema.pop("sources", None)
         split = np.zeros(ids.count, np.uint8)
         if labels is None or not (known := labels.known).any():
-            self.notes.append("there are no labels, so the graph serves for --task link only")
+            if settings.task != "link":
+                self.notes.append("there are no labels, so the graph serves for --task link only")
             return Nodes(ids, None, split)
         self._check_labels(labels, known)
         if not members:
@@ -188,6 +281,10 @@ class Source(abc.ABC):
         everyone = guard.internals.gather([counts for _, counts, _ in self._edge_accounts])
         for (table, _, uses), *counts in zip(self._edge_accounts, *everyone, strict=True):
             self.notes.append("; ".join([table, account(sum(counts, Counter[Any]())), *uses]))
+        self.forget_edges()
+
+    def forget_edges(self) -> None:
+        """Leave the rows that have been read out of the account, as they will be read again."""
         self._edge_accounts = []
 
     def _edges_of(self, tables: Iterable[Table], mine: Turns) -> Iterator[Edges | None]:
@@ -199,31 +296,50 @@ class Source(abc.ABC):
                 f"{batch.place(edge)}: node {show_id(batch.columns[columns[side]][edge].as_py())}"
             )
 
-        columns, counts = self._end_columns(table) if len(table.sample) else [], Counter[Any]()
+        if not len(table.sample):
+            counts = sum(
+                (batch.counts for batch in table.turns(mine) if batch is not None), Counter[Any]()
+            )
+            self._edge_accounts.append((table.describe(), counts, []))
+            return
+        columns, counts = self._end_columns(table), Counter[Any]()
+        carried, named = self.edge_columns(table), self._relation_column(table)
         for batch in table.turns(mine):
             counts.update(() if batch is None else batch.counts)
             if batch:
-                yield Edges(list(map(batch.ids, columns)), functools.partial(describe, batch))
+                relations = None if named is None else _relation_names(batch, named)
+                ends, place = list(map(batch.ids, columns)), functools.partial(describe, batch)
+                yield Edges(ends, place, carried.read(batch), relations)
             else:
                 yield None
-        ends = " to ".join(table.titles[column] for column in columns)
-        unused = [title for column, title in enumerate(table.titles) if column not in columns]
-        uses = [f"edges from {ends}"] * bool(columns)
-        uses += [f"unused: {listed(unused, 8)}"] * bool(columns and unused)
+        used = {*columns, *carried.taken, named}
+        uses = [f"edges from {' to '.join(table.titles[column] for column in columns)}"]
+        uses += [] if named is None else [f"relations: {table.titles[named]}"]
+        uses += carried.uses()
+        if unused := [title for column, title in enumerate(table.titles) if column not in used]:
+            uses.append(f"unused: {listed(unused, 8)}")
         self._edge_accounts.append((table.describe(), counts, uses))
+
+    def edge_columns(self, table: Table) -> EdgeColumns:
+        return EdgeColumns(table, self.settings, self.requires_edge_columns)
+
+    def _relation_column(self, table: Table) -> int | None:
+        return None
 
     def _end_names(self, table: Table) -> Sequence[str]:
         return self._trained.get("edges") or ()
 
     def _end_columns(self, table: Table) -> list[int]:
-        columns = end_columns(table, self.settings, self._end_names(table))
+        columns = end_columns(
+            table, self.settings, self._end_names(table), self.edge_columns(table).taken
+        )
         if table.names:
             self.schema.setdefault("edges", [table.names[column] for column in columns])
         return columns
 
 
-def refuse_heterogeneous(name: str, sign: str) -> InputError:
-    return InputError(
-        f"{name} is a heterogeneous graph ({sign}), which is not supported.\n"
-        "Keep one type of node and of edge, or merge the types first."
-    )
+def _relation_names(batch: Batch, column: int) -> pa.Array:
+    names = batch.verbatim(column).fill_null("")
+    if (row := pc.index(names, "").as_py()) >= 0:
+        batch.refuse(row, column, "is not a relation", "Name the relation, or remove the row.")
+    return names

@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
+from hpctrain.graph.sources import edge_columns
 from hpctrain.graph.sources.columns import Columns
-from hpctrain.graph.sources.edge_ids import ids_of_edges
+from hpctrain.graph.sources.edge_ids import Distinct, ids_of_edges
 from hpctrain.graph.sources.end_columns import is_guessed, name_two_kinds, user_and_item
 from hpctrain.graph.sources.ids import NodeIds
 from hpctrain.graph.sources.source import SPLIT_WORDS, Edges, Members, Source
@@ -45,7 +46,10 @@ class _Contents(NamedTuple):
 
 
 class TableSource(Source):
-    """`tables` has the path for each of "nodes", "features" and "labels" that is given."""
+    """`tables` has the path for each of "nodes", "features" and "labels" that is given.
+
+    `type_names` is given for the nodes of one type. It has the spellings of the type's name.
+    """
 
     def __init__(
         self,
@@ -53,18 +57,20 @@ class TableSource(Source):
         edges: Sequence[AnyPath],
         tables: Mapping[str, AnyPath],
         settings: SourceSettings,
+        type_names: Sequence[str] = (),
     ) -> None:
         super().__init__(name, settings)
         self.files, self._edge_paths = list(edges), edges
-        asked = [settings.id, settings.split, *settings.label]
+        asked = [settings.id, settings.split, *settings.label, *type_names]
         self._tables: dict[str, Columns] = {}
         for role, path in tables.items():
             parts = Files([str(path)], settings, *asked) if os.path.isdir(str(path)) else None
             table = as_one_table(str(path), parts) if parts else open_table(path, settings, asked)
-            self._tables[role] = Columns(table, role, settings)
+            self._tables[role] = Columns(table, role, settings, type_names=type_names)
             self.files += parts.paths if parts else [path]
-        is_asked = "" in (settings.features, settings.nodes) or "features" in dict(settings.key)
-        if is_asked and not self._main:
+        is_asked = "" in (*settings.features, *settings.nodes) or "features" in dict(settings.key)
+        self.needs_edge_ids = self._main is None
+        if is_asked and not self._main and edges and not settings.link_splits():
             raise InputError(
                 f"{name} has no features: --features or --nodes is empty, or --key was given "
                 "without a file of arrays.\nGive --features FILE, or leave those flags out."
@@ -83,7 +89,9 @@ class TableSource(Source):
             if any(is_text(column) or pa.types.is_temporal(column.type) for column in cells):
                 columns.table.survey(guard)
         self.follow(self._trained)
-        if (given := self._tables.get("features")) and not given.features:
+        if self._main:
+            self._main.infer_encoding(guard)
+        if (given := self._tables.get("features")) and not given.has_features:
             raise InputError(
                 f"{self.name} has no features: {given.table.describe()}, and none holds numbers.\n"
                 "Give columns of numbers. If the file only lists the nodes, pass it as --nodes."
@@ -100,35 +108,63 @@ class TableSource(Source):
         return next((rows.shape[1] for rows in chunks if rows is not None and len(rows)), 0)
 
     def features(self, mine: Turns) -> Iterator[np.ndarray | None]:
-        return self._main.feature_rows(mine) if self._main and self._main.features else iter(())
+        return self._main.feature_rows(mine) if self._main and self._main.has_features else iter(())
 
     def edges(self, mine: Turns, nodes: int) -> Iterator[Edges | None]:
         return self._edges_of(self._edge_tables(), mine)
 
     def _edge_tables(self) -> Iterator[Table]:
-        ends = [self.settings.src, self.settings.dst, *self._trained.get("edges", ())]
-        return (_upright(open_table(path, self.settings, ends)) for path in self._edge_paths)
+        names = self._expected_names()
+        return (_upright(open_table(path, self.settings, names)) for path in self._edge_paths)
+
+    def _expected_names(self) -> list[str | None]:
+        """Return names that show a row of an edge table to be its header."""
+        carried = edge_columns.requested_names(self.settings)
+        return [self.settings.src, self.settings.dst, *self._trained.get("edges", ()), *carried]
+
+    def edge_data(self) -> tuple[set[str], int]:
+        found = [self.edge_columns(table) for table in self._edge_tables() if len(table.sample)]
+        names = {name for columns in found for name in columns.names}
+        return names, max((columns.feature_width for columns in found), default=0)
+
+    def has_column(self, name: str) -> bool:
+        """Return whether a table of nodes has a column."""
+        tables = (columns.table for columns in self._tables.values())
+        return any(edge_columns.has_column(table, name) for table in tables)
 
     def _end_names(self, table: Table) -> Sequence[str]:
         return super()._end_names(table) or ([] if self._main else user_and_item(table))
 
-    def _ends_that_name_nodes(self) -> Iterator[tuple[Table, list[int]]]:
-        """Any two columns would make a graph here, so a guess needs a warning."""
-        tables = (table for table in self._edge_tables() if len(table.sample))
-        for number, table in enumerate(tables):
-            columns = self._end_columns(table)
-            if number == 0 and is_guessed(table, self.settings, self._end_names(table)):
-                ends = " to ".join(table.titles[column] for column in columns)
-                self.notes.append(
-                    f"warning: {table.name} has {table.width} columns, and the edges are taken to "
-                    f"go from {ends}.\nName the two columns with --src and --dst."
-                )
-            yield table, columns
+    def _distinct_ends(self) -> list[pa.Array]:
+        """Return the ids of the sources and of the destinations.
+
+        Any two columns would make a graph here, so a guess needs a warning.
+        """
+        if table := next((table for table in self._edge_tables() if len(table.sample)), None):
+            taken = len(self.edge_columns(table).taken)
+            if is_guessed(table, self.settings, self._end_names(table), taken):
+                self.warn_of_guessed_ends(table, self._end_columns(table))
+        ends = Distinct(), Distinct()
+        for entry in self.edge_sets():
+            for edges in filter(None, entry.reader.edges(lambda _: True, 0)):
+                for side, distinct in enumerate(ends):
+                    distinct.add(edges.ends[side], functools.partial(edges.describe, side))
+            entry.reader.forget_edges()
+        return [distinct.merged() for distinct in ends]
+
+    def warn_of_guessed_ends(self, table: Table, columns: list[int]) -> None:
+        ends = " to ".join(table.titles[column] for column in columns)
+        if not any("edges are taken to" in note for note in self.notes):
+            self.notes.append(
+                f"warning: {table.name} has {table.width} columns, and the edges are taken to "
+                f"go from {ends}.\nName the two columns with --src and --dst."
+            )
 
     def _ids_of_edges(self, labelled: _Contents | None) -> NodeIds:
         known = labelled.ids if labelled else NodeIds("", 0)
         values = pa.array(np.arange(known.count)) if known.values is None else known.values
-        found = ids_of_edges(self.name, self._ends_that_name_nodes(), values)
+        ends = self._distinct_ends() if self.edge_ids is None else [self.edge_ids] * 2
+        found = ids_of_edges(self.name, ends, values)
         if 0 < known.count == found.unlinked:
             raise InputError(
                 f"no node of {known.origin} has an edge: node {known.show(0)} is the first.\n"
@@ -179,6 +215,8 @@ class TableSource(Source):
                 self.overlooked.insert(0, (f"In the labels' file, {title}", "that file as --nodes"))
             return ids, found, members
         self.notes += main.warnings()
+        if main.encoding:
+            self.schema["encoding"] = dataclasses.asdict(main.encoding)
         if main.times:
             self.schema["times"] = [main.features.index(column) for column in main.times]
             self.schema["date_order"] = main.date_order

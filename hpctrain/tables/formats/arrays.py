@@ -207,6 +207,16 @@ class Sparse(Array):
             yield read
 
 
+def saved_by_scipy(name: str, parts: dict[str, Array]) -> Array | None:
+    """Return the matrix in a file that `scipy.sparse.save_npz` wrote, or None for another file."""
+    if not {"format", "shape", "data"} <= set(parts):
+        return None
+    if parts["format"].read()[0] not in ("csr", b"csr"):
+        raise InputError(f"{name} is a sparse matrix that is not CSR.\nSave matrix.tocsr().")
+    width = int(parts["shape"].read()[-1])
+    return Sparse(name, parts["indptr"], parts["indices"], parts["data"], width)
+
+
 class Joined(Array):
     """Several arrays, read as their concatenation."""
 

@@ -107,7 +107,7 @@ def arrays_of(name: str, content: Any) -> NamedArrays:
     for key, value in content.items():
         if isinstance(value, Mapping):
             arrays |= arrays_of(name, {f"{key}/{inner}": entry for inner, entry in value.items()})
-        elif hasattr(value, "shape") or isinstance(value, list | tuple):
+        elif hasattr(value, "shape") or isinstance(value, list | tuple) or "/num_nodes" in str(key):
             arrays[str(key)] = _array_of(f"{name}: {key}", value)
     return arrays
 

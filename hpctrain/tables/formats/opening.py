@@ -29,7 +29,9 @@ def open_table(
     if start.startswith(arrays.NPY_MARK):
         table = ArrayTable(arrays.open_npy(path))
     elif start == named_arrays.HDF5_MARK or suffix == ".npz":
-        table = NamedArrayTable(str(path), named_arrays.open_arrays(path))
+        named = named_arrays.open_arrays(path)
+        matrix = arrays.saved_by_scipy(str(path), named)
+        table = ArrayTable(matrix) if matrix else NamedArrayTable(str(path), named)
     elif what := next((text for mark, text in _NOT_TABLES.items() if start.startswith(mark)), None):
         raise InputError(f"{path} is {what}.\nSave the table as CSV or Parquet.")
     elif suffix in (".tar", ".tgz"):

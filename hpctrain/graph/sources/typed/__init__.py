@@ -1,0 +1,1 @@
+"""Graphs that have several types of node or of edge."""
