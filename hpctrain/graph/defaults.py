@@ -14,6 +14,7 @@ _FOR_NODES = {"dropout": 0.5, "weight_decay": 5e-4}
 _FOR_LINKS = {"dropout": 0.0, "weight_decay": 0.0, "decoder": "dot", "num_negatives": 64}
 _WITHOUT_FEATURES = {"embedding_dim": 64}
 _MOST_MATRICES = 30  # More relations than this share that many bases.
+_SMALL_GRAPH, _STEPS_ON_A_SMALL_GRAPH = 1 << 14, 128
 _LINKS_ONLY = "it is for a new run of --task link"
 
 
@@ -77,3 +78,10 @@ def unused_edge_data(store: Store, is_link: bool) -> list[str]:
     names = {"times": "the edges' times are", "splits": "the split of the edges is"}
     unused = [] if is_link else [names[name] for name in names if name in store.types.edge_data]
     return [f"warning: {what} not used, except with --task link." for what in unused]
+
+
+def link_batch_size(store: Store, usual: int) -> int:
+    """A step on a small graph reaches most nodes anyway, so more edges in it cost little."""
+    if store.nodes > _SMALL_GRAPH:
+        return usual
+    return max(usual, min(store.manifest["edges"] // _STEPS_ON_A_SMALL_GRAPH, _SMALL_GRAPH))

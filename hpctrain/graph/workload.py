@@ -11,7 +11,7 @@ import torch
 from hpctrain.checkpoint import layout
 from hpctrain.cluster.resources import keep_freed_memory
 from hpctrain.errors import InputError
-from hpctrain.graph.defaults import completed, unused_edge_data
+from hpctrain.graph.defaults import completed, link_batch_size, unused_edge_data
 from hpctrain.graph.graph_types import Types
 from hpctrain.graph.links.ends import Ends, warn_of_mixed_kinds
 from hpctrain.graph.links.per_node import PerNodeLinkTask
@@ -56,7 +56,12 @@ class GraphWorkload(NeuralWorkload):
         store = Store.open(run, self.find_store(run), self.settings.stage_dir)
         objective = Objective(_task_of(store, self.settings.task), store.manifest["label_names"])
         is_link = objective.task == "link"
-        is_per_node = is_link and _has_per_node_links(run)
+        earlier = _earlier_config(run) if is_link else {}
+        # Version 0.1.0 had no decoders.
+        is_per_node = earlier.get("task") == "link" and not earlier.get("decoder")
+        if is_link and not (self.settings.global_batch_size or self.settings.batch_size):
+            usual = link_batch_size(store, global_batch_size)
+            global_batch_size = earlier.get("global_batch_size") or usual
         settings, chosen = completed(self.settings, store, is_link and not is_per_node)
         sampling = None if is_link else Sampling(settings.fan_out or (), global_batch_size)
         self._shard = shard = load_shard(run, store, self.dtype, settings, device, sampling)
@@ -168,14 +173,10 @@ def _has_checkpoints(run: Run) -> bool:
     return bool(layout.newest_first(RunFolder(run.folder).checkpoints))
 
 
-def _has_per_node_links(run: Run) -> bool:
-    """Return whether the folder holds a link run from before there were decoders. Collective."""
-    config = None
-    if run.rank == 0 and _has_checkpoints(run):
-        config = files.read_json(RunFolder(run.folder).config)
-    return run.broadcast(
-        bool(config and config.get("task") == "link" and not config.get("decoder"))
-    )
+def _earlier_config(run: Run) -> dict[str, Any]:
+    """Return the settings of the run that is being resumed, or nothing. Collective."""
+    is_resumed = run.rank == 0 and _has_checkpoints(run)
+    return run.broadcast(files.read_json(RunFolder(run.folder).config) if is_resumed else None) or {}
 
 
 def _task_of(store: Store, requested: str | None) -> str:

@@ -65,7 +65,7 @@ def test_the_metrics_are_those_of_a_search_through_all_pairs(comm, shared, monke
     found, unseen = read_json(shared / "result.json")["metrics"], real - as_set(kept)
     for split, evaluation in workload._task._evaluations.items():
         positives, negatives = (
-            in_source_rows(comm, workload._shard, pairs)
+            in_source_rows(comm, workload._shard, pairs[:, :2])
             for pairs in np.split(evaluation._pairs, [len(evaluation._has_negative)])
         )
         assert not as_set(negatives) & real and as_set(positives) <= unseen
@@ -118,7 +118,7 @@ def test_an_epoch_takes_each_edge_once_and_hides_it_from_its_own_step(comm, shar
         outputs[-sum(b.samples > 0 for b in batches) :],
     )
     for batch in batches:
-        hidden = keys_of(comm, shard, batch.hidden).tolist()
+        hidden = keys_of(comm, shard, batch.hidden[:, :2]).tolist()
         trained += (edges := hidden[: len(hidden) // 2])
         others = np.array([edge for edge in kept if edge not in edges and edge[::-1] not in edges])
         expected = dense_outputs(graph | {"edge_index": others.T}, workload.model.state_dict())

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hpctrain.errors import InputError
-from hpctrain.graph.links import evaluation
+from hpctrain.graph.links import bitmap, evaluation
 from hpctrain.graph.links.batches import EdgeBatches, EdgeSpan
 from hpctrain.graph.links.decoders import make_decoder
 from hpctrain.graph.links.ends import Ends
@@ -43,6 +43,7 @@ class LinkTask:
 
     watched_metric = "val_mrr"
     _holds_out_duplicates = False
+    _has_shared_negatives = False
 
     def __init__(
         self,
@@ -78,6 +79,8 @@ class LinkTask:
                 {name: edges for name, edges in split.held_out.items() if self._counts[name]}
             )
             shard.keep_edges(split.is_training)
+            is_small = self._has_shared_negatives and shard.nodes <= bitmap.MOST_NODES
+            self._bitmap = bitmap.EdgeBitmap(shard) if is_small else None
         self._edge_count, self._split_notes = split.training_count, split.notes
         self.global_batch_size = self._fit_batch_size(global_batch_size)
 
@@ -88,7 +91,7 @@ class LinkTask:
                 name: GivenNegatives(self._shard, self._ends, path, name) for name in held_out
             }
             if all(entry.are_shared for entry in self._evaluations.values()):
-                self.watched_metric = "val_hits@20"
+                self.watched_metric, self._has_shared_negatives = "val_hits@20", True
             return
         self._evaluations = {
             name: evaluation.Evaluation(
@@ -145,13 +148,22 @@ class LinkTask:
         negatives = self._ends.draw(shard, draws, kinds[:, 0, 0].repeat(count))
         ends, relations = ends.transpose(0, 2, 1), self._ends.decoder_rows(kinds)
         nodes, inverse = np.unique(np.append(ends, negatives), return_inverse=True)
+        # A negative that is one of the edge's ends does not count, unless it could be an answer.
+        others = negatives.reshape(len(groups), 1, count)
+        is_void = ends[:, 1, :, None] == others
+        if not self._ends.are_triples:
+            is_void |= ends[:, 0, :, None] == others
+        # Hits among shared negatives depend on the few highest scores. In a small graph many random
+        # pairs are real edges, and training on those as negatives would flatten just these scores.
+        if self._bitmap:
+            is_void |= self._bitmap.has(ends[:, 0, :, None], others)
         own = torch.from_numpy(positions[start:stop] - groups[:1].sum() * group_size)
 
         def loss(outputs: torch.Tensor) -> torch.Tensor:
             places = torch.from_numpy(inverse).to(outputs.device)
             end_places = places[: ends.size].view(ends.shape)
             negative_places = places[ends.size :].view(len(groups), count)
-            losses = self._losses(outputs, end_places, negative_places, relations)
+            losses = self._losses(outputs, end_places, negative_places, relations, is_void)
             return losses.flatten().index_select(0, own.to(outputs.device)).mean()
 
         return Minibatch(nodes, stop - start, loss, self._ends.copies(edges, True))
@@ -162,6 +174,7 @@ class LinkTask:
         ends: torch.Tensor,
         negatives: torch.Tensor,
         relations: np.ndarray,
+        is_void: np.ndarray,
     ) -> torch.Tensor:
         """Return each edge's cross-entropy, in a softmax over the edge and its negatives.
 
@@ -174,11 +187,7 @@ class LinkTask:
         left = self.decoder.related(end_rows[:, 0], relations)
         positive = self.decoder.pairs(left, end_rows[:, 1])
         negative = self.decoder(left, negative_rows)
-        # A negative that is one of the edge's ends does not count, unless it could be an answer.
-        is_own = (ends[:, int(self._ends.are_triples) :, :, None] == negatives[:, None, None]).any(
-            1
-        )
-        negative = negative.masked_fill(is_own, -math.inf)
+        negative = negative.masked_fill(torch.from_numpy(is_void).to(outputs.device), -math.inf)
         return torch.cat([positive[..., None], negative], -1).logsumexp(-1) - positive
 
     def scores(self, outputs: NodeRows) -> dict[str, float]:

@@ -82,11 +82,15 @@ def read_lists(
 
 def _open(path: Path, settings: SourceSettings, ids: NodeIds) -> Table:
     """A column of text ids does not show whether its first row is a header, but the graph does."""
-    table = open_table(path, settings, [settings.id, *settings.label, *ID_NAMES[:4]])
-    if table.names and ids.find(pa.array(table.names[:1]))[0] >= 0:
-        headless = dataclasses.replace(settings, header=(("", "no"), *settings.header))
-        return open_table(path, headless)
-    return table
+    headless = dataclasses.replace(settings, header=(("", "no"), *settings.header))
+    try:
+        table = open_table(path, settings, [settings.id, *settings.label, *ID_NAMES[:4]])
+    except InputError:
+        table = open_table(path, headless)
+        if ids.find(table.sample.ids(0)[:1]).max(initial=-1) < 0:
+            raise
+    is_node = table.names and ids.find(pa.array(table.names[:1]))[0] >= 0
+    return open_table(path, headless) if is_node and not table.names[0].isdigit() else table
 
 
 def _read(

@@ -26,7 +26,7 @@ from hpctrain.tables.formats.streams import AnyPath
 from hpctrain.tables.table import listed
 
 _ARRAY_FILES = (".npz", ".h5", ".hdf5", ".pt", ".pth")
-_NOT_DATA = r"(?i)readme|licen[sc]e|citation|\.md$"
+_NOT_DATA = r"(?i)readme|release|licen[sc]e|citation|\.md$"
 _PATTERNS = {  # A file has the first role that its name fits.
     "features": r"feat",
     "labels": r"label|target",
