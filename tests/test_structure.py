@@ -32,6 +32,7 @@ LEVELS = {name: level for level, names in enumerate(ORDER) for name in names}
 # These are the private attributes of Python, torch and LightGBM that hpctrain has to use.
 FOREIGN_ATTRIBUTES = {
     "_active_ddp_module",
+    "_asdict",
     "_C",
     "_current_autograd_node",
     "_current_exceptions",

@@ -1,6 +1,7 @@
 """A small typed graph, the layouts that users have it in, and a reader of its stores."""
 
 import gzip
+import itertools
 import json
 from pathlib import Path
 
@@ -51,7 +52,9 @@ def read_store(path):
             found = {name: dataset[...] for name, dataset in file.items()}
         ids, ends = found.get("user_ids", found["source_ids"]), found.get("user_id_ends")
         if ends is not None:
-            ids = [found["user_id_text"][a:b].tobytes().decode() for a, b in zip(ends, ends[1:], strict=False)]
+            ids = [
+                found["user_id_text"][a:b].tobytes().decode() for a, b in itertools.pairwise(ends)
+            ]
         found |= {"ids": np.array(ids, str), "indptr": np.diff(found["indptr"])}
         for name, values in found.items():
             columns.setdefault(name, []).append(values)
@@ -70,14 +73,18 @@ def read_store(path):
     relations = manifest.get("relations", [{"src": "", "name": "", "dst": ""}])
     numbers = columns.get("edge_relations", np.zeros(len(edges)))
     lists = {
-        (one["src"], one["name"], one["dst"]): sorted(edges[numbers == number].itertuples(False, None))
+        (one["src"], one["name"], one["dst"]): sorted(
+            edges[numbers == number].itertuples(False, None)
+        )
         for number, one in enumerate(relations)
     }
     return lists, nodes
 
 
 def expected_edges(arrays, *carried):
-    values = [list(map(tuple, arrays[key])) if arrays[key].ndim == 2 else arrays[key] for key in carried]
+    values = [
+        list(map(tuple, arrays[key])) if arrays[key].ndim == 2 else arrays[key] for key in carried
+    ]
     return sorted(zip(*arrays["edge_index"].astype(str).tolist(), *values, strict=True))
 
 
@@ -99,7 +106,10 @@ def as_tables(graph):
     """The columns are named for the types, and the destination comes first."""
     words = []
     for src, name, dst in RELATIONS:
-        (first, second), weights = graph[src, name, dst]["edge_index"], graph[src, name, dst]["weight"]
+        (first, second), weights = (
+            graph[src, name, dst]["edge_index"],
+            graph[src, name, dst]["weight"],
+        )
         names = (f"{src}_id", dst.title()) if src != dst else ("src", "dst")
         table = pd.DataFrame({"weight": weights, names[1]: second, names[0]: first})
         table.to_csv(f"{name}.csv", index=False, sep=";" if name == "about" else ",")
@@ -111,7 +121,10 @@ def as_tables(graph):
 
 def as_hetero_data_file(graph):
     content = {
-        key: {name: value if np.isscalar(value) else torch.tensor(value) for name, value in own.items()}
+        key: {
+            name: value if np.isscalar(value) else torch.tensor(value)
+            for name, value in own.items()
+        }
         for key, own in graph.items()
     }
     torch.save(content | {"_global_store": {}}, "graph.pt")
@@ -126,7 +139,11 @@ def as_csv_dataset(graph):
         meta["node_data"].append({"file_name": f"{name}.csv", "ntype": name})
     for relation in RELATIONS:
         columns = dict(zip("ab", graph[relation]["edge_index"], strict=True))
-        save(f"dgl/{relation[1]}.csv", columns | {"w": graph[relation]["weight"]}, ["a", "b", "weight"])
+        save(
+            f"dgl/{relation[1]}.csv",
+            columns | {"w": graph[relation]["weight"]},
+            ["a", "b", "weight"],
+        )
         fields = {"etype": list(relation), "src_id_field": "a", "dst_id_field": "b"}
         meta["edge_data"].append({"file_name": f"{relation[1]}.csv", **fields})
     Path("dgl/meta.yaml").write_text(yaml.safe_dump(meta))
@@ -147,7 +164,9 @@ def as_chunks(graph):
         "num_nodes_per_type": list(SIZES.values()),
         "edge_type": list(names),
         "edges": {key: chunks(key, own["edge_index"].T, "csv") for key, own in names.items()},
-        "edge_data": {key: {"weight": chunks(f"w{key}", own["weight"], "numpy")} for key, own in names.items()},
+        "edge_data": {
+            key: {"weight": chunks(f"w{key}", own["weight"], "numpy")} for key, own in names.items()
+        },
         "node_data": {
             name: {key: chunks(name + key, array, "numpy") for key, array in graph[name].items()}
             for name in ("paper", "topic")

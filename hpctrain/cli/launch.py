@@ -7,8 +7,8 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from hpctrain.cli import command
 from hpctrain.cli.flags import Parser, checked
+from hpctrain.cli.main import COMMANDS
 from hpctrain.errors import InputError
 from hpctrain.settings import COUNT, COUNT_OR_ZERO
 from hpctrain.text import say
@@ -46,7 +46,7 @@ def main(words: Sequence[str]) -> None:
         "the value of srun --mpi (default: the site's, or one that fits the MPI library)",
         metavar="TYPE",
     )
-    flags, rest = command.split_off(words)
+    flags, rest = split_off(words)
     options = parser.read(flags)
 
     from hpctrain.cluster import slurm
@@ -59,7 +59,7 @@ def main(words: Sequence[str]) -> None:
         parser.error("-n is needed, to say how many ranks to start")
     if options.replace and not options.elastic:
         parser.error("--replace needs --elastic")
-    program, *arguments = command.complete(rest, sys.executable)
+    program, *arguments = complete(rest, sys.executable)
     if not (path := shutil.which(program) or find_tool(program)):
         raise InputError(f"there is no program {program!r}.\nCheck the command after --.")
     ulfm = options.elastic and offers_ulfm()
@@ -75,3 +75,18 @@ def main(words: Sequence[str]) -> None:
         sys.exit(Launch(launcher, [path, *arguments], ulfm).run(restarts))
     finally:
         slurm.remove_end_time_file()
+
+
+def split_off(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the words before the first `--`, and those after it."""
+    index = words.index("--") if "--" in words else len(words)
+    return list(words[:index]), list(words[index + 1 :])
+
+
+def complete(command: Sequence[str], python: str) -> list[str]:
+    """Put `python -m hpctrain` before hpctrain's own commands and flags, and before a script."""
+    if not command or command[0] in COMMANDS or command[0].startswith("-"):
+        return [python, "-m", "hpctrain", *command]
+    if command[0].endswith(".py"):
+        return [python, "-m", "hpctrain", "run", *command]
+    return list(command)

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from hpctrain.cli import command
 from hpctrain.cli.flags import Parser, checked
+from hpctrain.cli.launch import complete, split_off
 from hpctrain.cluster import slurm
 from hpctrain.errors import InputError
 from hpctrain.jobs.launchers import choose_plugin
@@ -78,7 +78,7 @@ def main(words: Sequence[str]) -> None:
         **count,
     )
     parser.flag("dry-run", "print the script, and submit nothing", action="store_true")
-    flags, rest = command.split_off(words)
+    flags, rest = split_off(words)
     options, sbatch_words = parser.parse_known_args(flags)
 
     options.job_name = options.job_name or "hpctrain"
@@ -98,7 +98,7 @@ def main(words: Sequence[str]) -> None:
             options.mpi = choose_plugin()
     job = Job(
         directives=directives,
-        command=command.complete(rest, "python" if options.wrap_ranks else sys.executable),
+        command=complete(rest, "python" if options.wrap_ranks else sys.executable),
         setup=options.setup or [],
         wrapper=options.wrap_ranks,
         plugin=options.mpi,

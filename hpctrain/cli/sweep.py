@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hpctrain.cli import command
 from hpctrain.cli.flags import Parser, checked, read_toml
+from hpctrain.cli.launch import split_off
 from hpctrain.cli.train import parse_train
 from hpctrain.errors import InputError, JobError
 from hpctrain.jobs.search_space import grid_trials, parse_axis, random_trials
@@ -49,7 +49,7 @@ def main(words: Sequence[str]) -> None:
         metavar="N",
     )
     parser.flag("watch", "the metric to rank by (the one that the trials watch)", metavar="METRIC")
-    flags, rest = command.split_off(words)
+    flags, rest = split_off(words)
     found, rest = parser.read(flags), rest[rest[:1] == ["train"] :]
     if found.out is None or not (found.grid or found.trials):
         parser.error("--out is needed, and --grid or --trials")

@@ -43,8 +43,8 @@ def completed(
     if not types.is_typed:
         reasons["target"] = "the graph has no types"
     elif is_link:
-        targets = Ends(store, settings.target).targets
-        defaults["decoder"] = "dot" if len(targets) == 1 else "distmult"
+        targets = (ends := Ends(store, settings.target)).targets
+        defaults["decoder"] = "dot" if len(ends.kinds) == 1 else "distmult"
         defaults["target"] = str(types.relations[targets[0]]) if len(targets) == 1 else None
         settings = dataclasses.replace(settings, target=None)  # The default spells it in full.
     elif settings.target and types.find_type(settings.target, "--target") != types.labelled:

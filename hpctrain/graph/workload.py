@@ -176,7 +176,9 @@ def _has_checkpoints(run: Run) -> bool:
 def _earlier_config(run: Run) -> dict[str, Any]:
     """Return the settings of the run that is being resumed, or nothing. Collective."""
     is_resumed = run.rank == 0 and _has_checkpoints(run)
-    return run.broadcast(files.read_json(RunFolder(run.folder).config) if is_resumed else None) or {}
+    return (
+        run.broadcast(files.read_json(RunFolder(run.folder).config) if is_resumed else None) or {}
+    )
 
 
 def _task_of(store: Store, requested: str | None) -> str:

@@ -347,10 +347,10 @@ def after(make, change):
 
 
 REFUSED = {
-    "heterogeneous.*triplet-type-list": after(
+    "raw lacks num-node-dict": after(
         ogb, lambda: save("ogbn_test/raw/triplet-type-list.csv.gz", ["a"])
     ),
-    "heterogeneous.*node_type": lambda: chunked({"node_type": ["a", "b"]}),
+    "it lacks 'num_nodes_per_chunk'": lambda: chunked({"node_type": ["a", "b"]}),
     "not as DGL writes it: it lacks 'node_data'": after(
         csv_dataset, lambda: write("meta.yaml", "a: 1")
     ),
@@ -402,7 +402,7 @@ def test_a_columns_type_comes_from_all_rows():
     save("nodes.txt", NAMES, wide, X[:, 0], codes, notes, Y, header="id w f code note label")
     store = partition_files(**flags)
     assert store.manifest["schema"]["features"] == [["f", 0]]
-    assert "unused: column 'w', column 'code', column 'note'" in store.notes
+    assert "categories: column 'w', column 'note'; unused: column 'code'" in store.notes
 
 
 def test_dates_and_times_of_day_are_features_and_a_model_decides_how_they_are_read():

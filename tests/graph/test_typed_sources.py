@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -98,7 +97,9 @@ def test_a_dgl_part_that_was_cut_short_is_refused(size):
 
 @pytest.mark.mpi
 @pytest.mark.every_rank_count
-def test_a_typed_store_is_the_same_for_any_number_of_ranks_and_after_a_kill(comm, shared, monkeypatch):
+def test_a_typed_store_is_the_same_for_any_number_of_ranks_and_after_a_kill(
+    comm, shared, monkeypatch
+):
     monkeypatch.chdir(shared)
     monkeypatch.setattr(streams, "BLOCK_BYTES", 200)
     monkeypatch.setattr(arrays, "CHUNK_BYTES", 64)
@@ -123,7 +124,11 @@ def test_a_typed_store_is_the_same_for_any_number_of_ranks_and_after_a_kill(comm
     assert read_json("together/manifest.json") == read_json("alone/manifest.json")
 
 
-EDGES = st.lists(st.tuples(*[st.integers(0, 3)] * 2, st.integers(0, 1), st.integers(-1, 1)), min_size=1, max_size=25)
+EDGES = st.lists(
+    st.tuples(*[st.integers(0, 3)] * 2, st.integers(0, 1), st.integers(-1, 1)),
+    min_size=1,
+    max_size=25,
+)
 
 
 @settings(max_examples=12, deadline=None, derandomize=True)
@@ -136,11 +141,16 @@ def test_undirected_adds_each_reverse_and_drops_only_equal_edges(rows, is_typed)
         expected, graph = {}, {"n": {"num_nodes": 4}}
         for name in np.unique(relation):
             own = relation == name
-            graph["n", f"r{name}", "n"] = {"edge_index": np.stack([src, dst])[:, own], "w": weight[own]}
+            graph["n", f"r{name}", "n"] = {
+                "edge_index": np.stack([src, dst])[:, own],
+                "w": weight[own],
+            }
             expected["n", f"r{name}", "n"] = {(s, d, w) for s, d, r, w in rows if r == name}
             expected["n", f"rev_r{name}", "n"] = {(d, s, w) for s, d, r, w in rows if r == name}
     with Guard() as guard:
-        write_store(guard, graph, "store", num_parts=2, undirected=True, edge_weight="w", overwrite=True)
+        write_store(
+            guard, graph, "store", num_parts=2, undirected=True, edge_weight="w", overwrite=True
+        )
     assert read_store("store")[0] == {
         key: sorted((str(s), str(d), w) for s, d, w in edges) for key, edges in expected.items()
     }
@@ -177,10 +187,14 @@ def test_a_literal_keeps_its_spaces_dots_and_escapes():
 
 @pytest.mark.parametrize("prefix", ["", "user="])
 def test_categories_and_gaps_become_features(prefix):
-    rows = [f"u{n},{n % 2},{'' if n == 1 else n},{['NL', 'DE', ''][n % 3]},Name {n}" for n in range(9)]
+    rows = [
+        f"u{n},{n % 2},{'' if n == 1 else n},{['NL', 'DE', ''][n % 3]},Name {n}" for n in range(9)
+    ]
     write("users.csv", "id,label,age,land,full_name", *rows)
     write("edges.csv", "src,dst", "u0,u1")
-    notes = imported(f"--nodes {prefix}users.csv --edges {'user:knows:user=' * bool(prefix)}edges.csv")
+    notes = imported(
+        f"--nodes {prefix}users.csv --edges {'user:knows:user=' * bool(prefix)}edges.csv"
+    )
     (table,) = read_store("store")[1].values()
     expected = [[35 / 8 if n == 1 else n, n == 1, n % 3 == 1, n % 3 == 0] for n in range(9)]
     np.testing.assert_allclose(table.drop(columns=["y", "split"]), expected)
@@ -203,7 +217,14 @@ def test_the_splits_files_give_nodes_with_or_without_labels():
     write("valid.csv", "p3,blue", "p4,red")
     imported("--edges edges.csv --train train.tsv --valid valid.csv")
     table = read_store("store")[1][""]
-    assert table.split.tolist() == [1, 1, 1, 2, 2, 0, 0, 0] and table.y.tolist()[:6] == [1, 0, 1, 0, 1, -1]
+    assert table.split.tolist() == [1, 1, 1, 2, 2, 0, 0, 0] and table.y.tolist()[:6] == [
+        1,
+        0,
+        1,
+        0,
+        1,
+        -1,
+    ]
     write("labels.csv", "id,y", *(f"p{n},{n % 2}" for n in range(8)))
     write("test.txt", "p6", "p7")
     np.save("valid.npy", np.arange(8) == 0)
@@ -241,7 +262,7 @@ REFUSED = {
     ),
     f"{BUYS} --edges item:seen:user=buys.csv --nodes user=users.csv": "all ids in its column are",
     f"{BUYS} --edges user:sees:itme=buys.csv": r'line 2: node "i1" should be of the type it',
-    f"{BUYS} --edge-weight stars": r"buys.csv, line 3: 'inf' in column 'stars' is not a finite weight",
+    f"{BUYS} --edge-weight stars": r"buys.csv, line 3: 'inf' in column 'stars' is not a finite",
     f"{BUYS} --edge-features gap": r"buys.csv, line 4: '' in column 'gap' is not a finite feature",
     f"{BUYS} --edge-time day": r"buys.csv, line 4: 'soon' in column 'day' is not a clear date",
     f"{BUYS} --edge-weight star": "have a column or an array 'star'",
@@ -277,5 +298,8 @@ def test_hetero_data_keeps_the_reverses_that_pyg_added():
     with Guard() as guard:
         store = write_store(guard, ToUndirected()(data), "store", undirected=True)
     assert store.edge_types == [WRITES, ("paper", "rev_writes", "author")]
-    assert {name: entry.features for name, entry in store.node_types.items()} == {"author": 0, "paper": 5}
+    assert {name: entry.features for name, entry in store.node_types.items()} == {
+        "author": 0,
+        "paper": 5,
+    }
     assert read_store("store")[0][WRITES] == sorted(set(expected_edges(graph[WRITES])))

@@ -12,8 +12,8 @@ from typing import Any
 
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
-from hpctrain.graph.sources import folders
-from hpctrain.graph.sources.ogb import open_ogb
+from hpctrain.graph.sources.layouts import dgl
+from hpctrain.graph.sources.layouts.ogb import open_ogb
 from hpctrain.graph.sources.prefixes import split_prefix
 from hpctrain.graph.sources.source import Source
 from hpctrain.graph.sources.table_source import TableSource
@@ -93,7 +93,7 @@ def _open_graph(path: Path | None, settings: SourceSettings) -> Source:
             else _open_parts(name, {}, settings)
         )
     if path.name in ("meta.yaml", "metadata.json") or (
-        path.suffix == ".json" and path == folders.partition_config(path.parent)
+        path.suffix == ".json" and path == dgl.partition_config(path.parent)
     ):
         path = path.parent
     if path.is_dir():
@@ -148,13 +148,13 @@ def _open_folder(folder: AnyPath, settings: SourceSettings) -> Source:
     names = {child.name for child in inside}
     for sign, opener in (
         ("raw", open_ogb),
-        ("meta.yaml", folders.open_csv_dataset),
-        ("metadata.json", folders.open_chunked),
+        ("meta.yaml", dgl.open_csv_dataset),
+        ("metadata.json", dgl.open_chunked),
     ):
         if sign in names:
             return _refusing_parts(opener(folder, settings))
-    if config := folders.partition_config(folder):
-        return _refusing_parts(folders.open_partition(config, settings))
+    if config := dgl.partition_config(folder):
+        return _refusing_parts(dgl.open_partition(config, settings))
     if len(inside) == 1 and inside[0].is_dir():
         return _open_folder(inside[0], settings)
     array_files = [child for child in inside if streams.suffix_of(child) in _ARRAY_FILES]

@@ -10,9 +10,10 @@ import numpy as np
 from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import Relation
 from hpctrain.graph.settings import SourceSettings
-from hpctrain.graph.sources import edge_columns, ogb_links
+from hpctrain.graph.sources import edge_columns
 from hpctrain.graph.sources.array_source import ArraySource
-from hpctrain.graph.sources.ogb_links import HeldOut
+from hpctrain.graph.sources.layouts import ogb_links
+from hpctrain.graph.sources.layouts.ogb_links import HeldOut
 from hpctrain.graph.sources.source import Source
 from hpctrain.graph.sources.typed.arrays import node_arrays, relation_in
 from hpctrain.graph.sources.typed.source import EdgeList

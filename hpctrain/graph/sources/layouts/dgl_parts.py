@@ -14,8 +14,8 @@ from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import Relation
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources.array_source import ArraySource
+from hpctrain.graph.sources.layouts import dgl_files
 from hpctrain.graph.sources.source import Source
-from hpctrain.graph.sources.typed import dgl_files
 from hpctrain.graph.sources.typed.arrays import node_arrays, relation_in
 from hpctrain.graph.sources.typed.source import EdgeList
 from hpctrain.graph.sources.typed.tables import typed_source

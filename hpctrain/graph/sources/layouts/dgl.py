@@ -16,9 +16,9 @@ from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import Relation
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources.array_source import ArraySource
+from hpctrain.graph.sources.layouts import dgl_parts
 from hpctrain.graph.sources.source import Source
 from hpctrain.graph.sources.table_source import TableSource
-from hpctrain.graph.sources.typed import dgl_parts
 from hpctrain.graph.sources.typed.arrays import node_arrays
 from hpctrain.graph.sources.typed.source import EdgeList
 from hpctrain.graph.sources.typed.tables import RelationTables, node_tables, typed_source

@@ -1,0 +1,1 @@
+"""The folders that OGB and DGL write."""
