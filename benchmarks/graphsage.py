@@ -141,6 +141,28 @@ def compare_steps(args):
     ]
 
 
+def compare_models(args):
+    """Time a GCN step and a GAT step against DGL's."""
+
+    def run_hpctrain(model):
+        flags = ["--model", model, "--max-steps", args.steps, "--eval-every", 100]
+        return {f"hpctrain {model}": train(args, 2, *flags)[0]["seconds_per_step"]}
+
+    def run_peer(model):
+        found = peer("DGL", args, "--model", model, "--steps", 6, "--warmup", 2)
+        return {f"DGL {model}": found["step_s"]}
+
+    targets = {"gcn": 4, "gat": 5}
+    contenders = [
+        functools.partial(run, model) for model in targets for run in (run_hpctrain, run_peer)
+    ]
+    show(figures := alternate(contenders, args.rounds), "seconds a step")
+    return [
+        check_ratio(figures, f"DGL {model}", f"hpctrain {model}", at_least=target)
+        for model, target in targets.items()
+    ]
+
+
 def compare_accuracy(args):
     """Compare the training time until the first epoch that reaches the validation accuracy."""
 
@@ -236,6 +258,7 @@ def compare_commits(args):
 
 PARTS = {
     "steps": compare_steps,
+    "models": compare_models,
     "accuracy": compare_accuracy,
     "inference": compare_inference,
     "start": time_start,

@@ -1,6 +1,6 @@
 """Measurements of hpctrain's GraphSAGE from inside the ranks. It prints one line of JSON.
 
-own_graphsage.py floor|infer|counts STORE [FLAGS of train graph]
+own_graphsage.py floor|edges|infer|counts STORE [FLAGS of train graph]
 """
 
 import collections
@@ -18,7 +18,6 @@ from mpi4py import MPI
 import hpctrain
 from hpctrain.cli.train import parse_train
 from hpctrain.cluster import launcher
-from hpctrain.graph.nn.inference import Inference
 from hpctrain.guard.protocol import transfers
 from hpctrain.guard.protocol.transport import Transport
 
@@ -30,12 +29,20 @@ def timed(run, work):
     return run.allreduce(time.perf_counter() - start, "max")
 
 
+def first_blocks(workload):
+    (seeds,) = next(iter(workload.data))
+    return workload._sampler.sample(seeds.nodes, 1).blocks
+
+
+def edges(run, workload):
+    counts = (run.allreduce(len(block.indices), "mean") for block in first_blocks(workload))
+    return {"edges_per_layer": list(map(round, counts))}
+
+
 def floor(run, workload):
     """Time a step's dense products, forward and backward, with the faster of torch and NumPy."""
-    (seeds,) = next(iter(workload.data))
-    blocks = workload._sampler.sample(seeds.nodes, 1).blocks
     operands = []
-    for block, layer in zip(blocks, workload.model.layers, strict=True):
+    for block, layer in zip(first_blocks(workload), workload.model.layers, strict=True):
         weight = layer.weight.detach()
         rows, outputs = (torch.randn(len(block.dst_index), width) for width in weight.shape)
         operands += [(rows, weight), (rows.T, outputs), *[(outputs, weight.T)] * bool(operands)]
@@ -55,7 +62,7 @@ def floor(run, workload):
                 (torch.mm, lambda a, b, out: np.matmul(a.numpy(), b.numpy(), out.numpy())),
             )
         ),
-        "edges_per_layer": [round(run.allreduce(len(block.indices), "mean")) for block in blocks],
+        **edges(run, workload),
     }
 
 
@@ -63,8 +70,7 @@ def infer(run, workload):
     def work():
         shard = workload._shard
         nodes = np.arange(shard.first, shard.first + shard.count)
-        inference = Inference(shard, workload._ops, workload.model, nodes, 100_000, run.folder)
-        inference.outputs(workload._features)
+        workload._assembly.inference(nodes, run.folder).rows(workload._assembly.features())
 
     return {"inference": timed(run, work)}
 
@@ -74,7 +80,8 @@ def counts(run, workload, steps=3):
     # Each is the first of its epoch, since an epoch's last batch can be short.
     batches = [next(iter(workload.data.batches(epoch, 0))) for epoch in range(steps)]
     tally, alltoall, check = collections.Counter(), transfers.alltoall, Transport.check
-    locate, fetch = workload._features.locate, workload._features.fetch
+    features = workload._assembly.features()
+    locate, fetch = features.locate, features.fetch
 
     def counted_alltoall(comm, data, rows, row_bytes, *others):
         sizes = np.delete(rows, comm.rank) * row_bytes
@@ -87,8 +94,8 @@ def counts(run, workload, steps=3):
         tally.update(edges=len(neighbours), rows=len(needed), remote=remote)
         return locate(nodes, indptr, neighbours, in_place)
 
-    transfers.alltoall, workload._features.locate = counted_alltoall, counted_locate
-    workload._features.fetch = lambda nodes: tally.update(fetched=len(nodes)) or fetch(nodes)
+    transfers.alltoall, features.locate = counted_alltoall, counted_locate
+    features.fetch = lambda nodes: tally.update(fetched=len(nodes)) or fetch(nodes)
     Transport.check = lambda *arguments: tally.update(rounds=1) or check(*arguments)
     for _, batch in zip(run.steps(range(steps)), batches, strict=False):
         workload.step(run, batch)
@@ -107,6 +114,8 @@ def counts(run, workload, steps=3):
     }
 
 
+PARTS = {"floor": floor, "edges": edges, "infer": infer, "counts": counts}
+
 if __name__ == "__main__":
     comm = MPI.COMM_WORLD
     if sys.argv[1] == "counts":  # Each rank stands for a node, and so shares no memory.
@@ -114,6 +123,6 @@ if __name__ == "__main__":
     workload = parse_train(["graph", *sys.argv[2:]]).make_workload()
     with hpctrain.run(comm.bcast(fresh("own") if comm.rank == 0 else None)) as run:
         workload.data = workload.build(run).data
-        figures = {"floor": floor, "infer": infer, "counts": counts}[sys.argv[1]](run, workload)
+        figures = PARTS[sys.argv[1]](run, workload)
     if comm.rank == 0:
         print(json.dumps(figures))

@@ -45,17 +45,28 @@ NEURAL = "--dtype float64 --global-batch-size 20 --num-epochs 10 " + COMMON
 TREES = "train trees {table} --valid {table} --rounds 60 --param max_depth=2 " + COMMON
 WORKLOADS = {  # each takes 60 steps
     "graph": "train graph {graph} --fan-out 3,3 --num-hidden 8 " + NEURAL,
+    "typed": "train graph {typed} --model rgcn --undirected --fan-out 3,3 --num-hidden 8 " + NEURAL,
+    "links": "train graph --edges user:buys:item={links} --task link --undirected --fan-out 3 "
+    "--edge-time day --num-hidden 8 " + NEURAL,
     "xgboost": TREES,
     "lightgbm": TREES + " --engine lightgbm",
     "sparse": "train sparse {table} --valid {table} --min-count 2 --dim 4 --hidden 8 " + NEURAL,
     "user": f"run {PROGRAMS / 'user_loop.py'} {{run}} --portable",
     **{f"shapes {n}": f"run {PROGRAMS / 'loop_shapes.py'} {{run}} {n}" for n in (0, 2, 4)},
 }
-BUILT_IN = ("graph", "xgboost", "lightgbm", "sparse")
+BUILT_IN = ("graph", "typed", "links", "xgboost", "lightgbm", "sparse")
 STEPS = 60
 # About how many guarded calls follow the start of the last step. A user's loop is struck before
 # its last one, since a script that stalls after its guard has closed only gets a warning.
-LAST_CALLS = {"graph": 62, "xgboost": 30, "lightgbm": 30, "sparse": 42, "user": 13}
+LAST_CALLS = {
+    "graph": 62,
+    "typed": 62,
+    "links": 62,
+    "xgboost": 30,
+    "lightgbm": 30,
+    "sparse": 42,
+    "user": 13,
+}
 LAST_CALLS |= {name: 13 for name in WORKLOADS if name.startswith("shapes")}
 PREEMPTED = 75, r"and saved|stopped by SIG\w+ while loading"
 ENDINGS = {  # the status that a fault must end with, and what must be said
@@ -95,10 +106,15 @@ class Campaign:
         y = (x[:, 0] * x[:, 1] + draw.standard_normal(200) / 2 > 0).astype(int)
         np.savez(root / "g.npz", edge_index=edges, x=x, y=y)  # 120 nodes are drawn for training
         write_table(None, root / "t.csv", a=x[:120, 0], b=x[:120, 1], y=y[:120])
+        typed = {"a:r:a/edge_index": edges, "b:s:a/edge_index": edges % [[7], [200]]}
+        np.savez(root / "typed.npz", **typed, **{"a/x": x, "a/y": y})
+        pairs = np.divmod(draw.permutation(600)[:141], 20)  # The earliest 119 are for training.
+        write_table(None, root / "links.csv", user=pairs[0], item=pairs[1], day=range(141))
         self._expected = {}
 
     def words(self, workload, run):
         paths = {"graph": self.root / "g.npz", "table": self.root / "t.csv", "run": run}
+        paths |= {"typed": self.root / "typed.npz", "links": self.root / "links.csv"}
         return WORKLOADS[workload].format(**paths).split()
 
     def expected(self, workload):

@@ -2,11 +2,13 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 from support import ROOT, read_json, run_python
 
 import hpctrain
+from hpctrain.graph import write_store
 from hpctrain.graph.partition.writer import partition
 from hpctrain.graph.settings import PartitionSettings
 from hpctrain.graph.sources.example import example
@@ -44,6 +46,17 @@ def test_a_users_own_layers_learn_from_the_neighbours(examples, tmp_path):
         partition(guard, example(), tmp_path / "store", PartitionSettings(3))
     run_python(2, examples / "own_graph_model.py", tmp_path / "store", tmp_path / "run").succeeded()
     assert read_json(tmp_path / "run/result.json")["metrics"]["val_accuracy"] > 0.6
+
+
+@pytest.mark.long
+def test_a_users_own_pyg_layers_learn_links_and_write_embeddings(tmp_path):
+    edges = np.argwhere(np.arange(120)[:, None] % 6 == np.arange(60) % 6).T
+    with hpctrain.Guard() as guard:
+        graph = {("user", "buys", "item"): {"edge_index": edges}}
+        store = write_store(guard, graph, tmp_path / "store", undirected=True)
+    run_python(2, ROOT / "examples/own_link_model.py", store.path, tmp_path / "run").succeeded()
+    assert read_json(tmp_path / "run/result.json")["metrics"]["val_accuracy"] > 0.8
+    assert np.loadtxt(tmp_path / "run/item.csv", delimiter=",", skiprows=1).shape == (60, 33)
 
 
 @pytest.mark.soak

@@ -33,12 +33,17 @@ class InMemory:
 
 class DglLayers:
     def conv(self, inputs, outputs):
-        from dgl.nn import SAGEConv
+        from dgl.nn import GATConv, GraphConv, SAGEConv
 
+        if self.args.model == "gcn":
+            return GraphConv(inputs, outputs, allow_zero_in_degree=True)
+        if self.args.model == "gat":
+            heads = 4 if outputs == self.args.hidden else 1
+            return GATConv(inputs, outputs // heads, heads, allow_zero_in_degree=True)
         return SAGEConv(inputs, outputs, "mean")
 
     def apply(self, conv, layer, h, blocks):
-        return conv(blocks[layer], h)
+        return conv(blocks[layer], h).flatten(1)
 
     def unpack(self, batch):
         inputs, seeds, blocks = batch
