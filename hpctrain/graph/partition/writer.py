@@ -39,6 +39,7 @@ def partition(
     source.survey(guard)
     if guard.rank == 0:
         _check_target(out, overwrite)
+    source.find_edge_ids(guard)
     settings = dataclasses.replace(settings, num_parts=settings.num_parts or guard.size)
     version = guard.broadcast(source.version() if guard.rank == 0 else None)
     draft.acquire()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
+from hpctrain.graph.graph_types import MOST_RELATIONS
 from hpctrain.graph.sources.ids import NodeIds, whole_numbers
+from hpctrain.graph.sources.sharing import failing_together
+from hpctrain.graph.sources.source import Source
+from hpctrain.guard import Guard
+from hpctrain.guard.limits import BULK_SECONDS
+from hpctrain.tables.files import is_turn_of
 from hpctrain.tables.values import as_text
 
 _FEWEST_TO_MERGE = 1 << 20
@@ -25,7 +32,7 @@ class EdgeIds(NamedTuple):
     sources: int | None  # The number of sources, if the graph is bipartite.
 
 
-class Distinct:
+class _Distinct:
     """The distinct ids of many batches, as text."""
 
     def __init__(self) -> None:
@@ -48,6 +55,35 @@ class Distinct:
         self._merged = pc.unique(pa.concat_arrays([self._merged, *self._pending]))
         self._pending.clear()
         return self._merged
+
+
+class Found(NamedTuple):
+    ids: list[pa.Array]  # On rank 0, each end's distinct ids. The other ranks have none.
+    firsts: list[str]  # This is the place of each end's first id.
+    relations: set[str]  # These are the names of the relations, if the edges name theirs.
+
+
+def search_edges(guard: Guard, reader: Source, sides: Sequence[int]) -> Found:
+    """Find the ids of the sources (0) or destinations (1) of a source's edges. Collective."""
+    ends, names, firsts = [_Distinct() for _ in sides], set[str](), [""] * len(sides)
+    mine = functools.partial(is_turn_of, guard.rank, guard.size)
+    with failing_together(guard), guard.internals.busy("finding the edges' nodes", BULK_SECONDS):
+        for edges in filter(None, reader.edges(mine, 0)):
+            for place, side in enumerate(sides):
+                ends[place].add(edges.ends[side], functools.partial(edges.describe, side))
+                firsts[place] = firsts[place] or edges.describe(side, 0)
+            if edges.relations is not None:
+                names.update(pc.unique(edges.relations).to_pylist())
+            if len(names) > MOST_RELATIONS:
+                raise InputError(
+                    f"{reader.name} has more than {MOST_RELATIONS:,} relations.\n"
+                    "Check that its columns are the head, the relation and the tail."
+                )
+    reader.forget_edges()
+    nothing = pa.array([], pa.large_string())
+    gathered = ([nothing, *guard.internals.gather(end.merged())] for end in ends)
+    ids = [pc.unique(pa.concat_arrays(theirs)) for theirs in gathered]
+    return Found(ids, firsts, names.union(*guard.allgather(names)))
 
 
 def ids_of_edges(origin: str, ends: Sequence[pa.Array], labelled: pa.Array) -> EdgeIds:

@@ -77,7 +77,7 @@ class Source(abc.ABC):
     requires_edge_columns = True  # If it is false, the edges may lack what the flags name.
     has_splits = False  # It is true if some edges are given as validation or test edges.
     needs_edge_ids = False  # It is true if no file lists the nodes, so that the edges name them.
-    edge_ids: pa.Array | None = None  # In a typed graph, the ids that the edges name.
+    edge_ids: Sequence[pa.Array] = ()  # These are then the ids of the sources and the destinations.
     labelled_type: int | None = None
 
     def __init__(self, name: str, settings: SourceSettings) -> None:
@@ -162,6 +162,9 @@ class Source(abc.ABC):
 
     def survey(self, guard: Guard) -> None:  # noqa: B027
         """Infer the columns' types from all rows, or verify the large arrays. Collective."""
+
+    def find_edge_ids(self, guard: Guard) -> None:  # noqa: B027
+        """Give rank 0 the ids of the nodes that no file lists, after `survey`. Collective."""
 
     def identity(self, whole: bool) -> str:
         """Return a digest of the files, or of their ends only, and of how they are read."""

@@ -16,7 +16,7 @@ from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources import edge_columns
 from hpctrain.graph.sources.columns import Columns
-from hpctrain.graph.sources.edge_ids import Distinct, ids_of_edges
+from hpctrain.graph.sources.edge_ids import ids_of_edges, search_edges
 from hpctrain.graph.sources.end_columns import is_guessed, name_two_kinds, user_and_item
 from hpctrain.graph.sources.ids import NodeIds
 from hpctrain.graph.sources.source import SPLIT_WORDS, Edges, Members, Source
@@ -135,22 +135,16 @@ class TableSource(Source):
     def _end_names(self, table: Table) -> Sequence[str]:
         return super()._end_names(table) or ([] if self._main else user_and_item(table))
 
-    def _distinct_ends(self) -> list[pa.Array]:
-        """Return the ids of the sources and of the destinations.
-
-        Any two columns would make a graph here, so a guess needs a warning.
-        """
+    def find_edge_ids(self, guard: Guard) -> None:
+        if not self.needs_edge_ids:
+            return
+        # Any two columns would make a graph here, so a guess needs a warning.
         if table := next((table for table in self._edge_tables() if len(table.sample)), None):
             taken = len(self.edge_columns(table).taken)
             if is_guessed(table, self.settings, self._end_names(table), taken):
                 self.warn_of_guessed_ends(table, self._end_columns(table))
-        ends = Distinct(), Distinct()
-        for entry in self.edge_sets():
-            for edges in filter(None, entry.reader.edges(lambda _: True, 0)):
-                for side, distinct in enumerate(ends):
-                    distinct.add(edges.ends[side], functools.partial(edges.describe, side))
-            entry.reader.forget_edges()
-        return [distinct.merged() for distinct in ends]
+        found = [search_edges(guard, entry.reader, (0, 1)).ids for entry in self.edge_sets()]
+        self.edge_ids = [pc.unique(pa.concat_arrays(side)) for side in zip(*found, strict=True)]
 
     def warn_of_guessed_ends(self, table: Table, columns: list[int]) -> None:
         ends = " to ".join(table.titles[column] for column in columns)
@@ -163,8 +157,7 @@ class TableSource(Source):
     def _ids_of_edges(self, labelled: _Contents | None) -> NodeIds:
         known = labelled.ids if labelled else NodeIds("", 0)
         values = pa.array(np.arange(known.count)) if known.values is None else known.values
-        ends = self._distinct_ends() if self.edge_ids is None else [self.edge_ids] * 2
-        found = ids_of_edges(self.name, ends, values)
+        found = ids_of_edges(self.name, self.edge_ids, values)
         if 0 < known.count == found.unlinked:
             raise InputError(
                 f"no node of {known.origin} has an edge: node {known.show(0)} is the first.\n"

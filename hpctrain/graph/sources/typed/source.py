@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,16 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
-from hpctrain.graph.graph_types import MOST_RELATIONS, NodeType, Relation, unknown_name
+from hpctrain.graph.graph_types import NodeType, Relation, unknown_name
 from hpctrain.graph.settings import SourceSettings
-from hpctrain.graph.sources.edge_ids import Distinct
+from hpctrain.graph.sources.edge_ids import search_edges
 from hpctrain.graph.sources.ids import NodeIds, whole_numbers
 from hpctrain.graph.sources.prefixes import split_prefix
-from hpctrain.graph.sources.sharing import failing_together
 from hpctrain.graph.sources.source import Edges, EdgeSet, Nodes, Source
 from hpctrain.graph.sources.table_source import TableSource
 from hpctrain.guard import Guard
-from hpctrain.tables.files import is_turn_of
 from hpctrain.tables.table import Turns
 from hpctrain.tables.values import is_text
 
@@ -87,40 +84,21 @@ class TypedSource(Source):
     def survey(self, guard: Guard) -> None:
         for source in (*self._types.values(), *(entry.reader for entry in self._lists)):
             source.survey(guard)
+
+    def find_edge_ids(self, guard: Guard) -> None:
         relations = set(self.relations)
         for entry in self._lists:
             sides = [
                 side for side in (0, 1) if self._types[entry.relation[2 * side]].needs_edge_ids
             ]
             if sides or not entry.relation.name:
-                relations |= self._discover(guard, entry, sides)
+                found = search_edges(guard, entry.reader, sides)
+                types = (entry.relation[2 * side] for side in sides)
+                self._ends += map(_End, types, found.ids, found.firsts)
+                relations |= {entry.relation._replace(name=name) for name in found.relations}
         self.relations = sorted(relations)
         if not relations:
             raise InputError(f"{self.name} has no edges.\nCheck the files.")
-
-    def _discover(self, guard: Guard, entry: EdgeList, sides: list[int]) -> set[Relation]:
-        """Send rank 0 the ids at some ends of a list. Return the list's relations. Collective."""
-        ends, names, firsts = {side: Distinct() for side in sides}, set[str](), ["", ""]
-        mine = functools.partial(is_turn_of, guard.rank, guard.size)
-        with failing_together(guard), guard.internals.busy("finding the nodes of the edges"):
-            for edges in filter(None, entry.reader.edges(mine, 0)):
-                for side, distinct in ends.items():
-                    distinct.add(edges.ends[side], functools.partial(edges.describe, side))
-                    firsts[side] = firsts[side] or edges.describe(side, 0)
-                if edges.relations is not None:
-                    names.update(pc.unique(edges.relations).to_pylist())
-                if len(names) > MOST_RELATIONS:
-                    raise InputError(
-                        f"{entry.reader.name} has more than {MOST_RELATIONS:,} relations.\n"
-                        "Check that its columns are the head, the relation and the tail."
-                    )
-        entry.reader.forget_edges()
-        for side, distinct in ends.items():
-            if theirs := guard.internals.gather(distinct.merged()):
-                ids = pc.unique(pa.concat_arrays(theirs))
-                self._ends.append(_End(entry.relation[2 * side], ids, firsts[side]))
-        names = names.union(*guard.allgather(names))
-        return {entry.relation._replace(name=name) for name in names}
 
     def edge_sets(self) -> Iterator[EdgeSet]:
         names = list(self._types)
@@ -150,7 +128,7 @@ class TypedSource(Source):
     def nodes(self) -> Nodes:
         for name, source in self._types.items():
             if ends := [end.ids for end in self._ends if end.node_type == name]:
-                source.edge_ids = pc.unique(pa.concat_arrays(ends))
+                source.edge_ids = [pc.unique(pa.concat_arrays(ends))] * 2
         read = {name: source._nodes() for name, source in self._types.items()}
         self._check_types({name: ids for name, (ids, _, _) in read.items()})
         labelled = [name for name, (_, labels, _) in read.items() if labels and labels.known.any()]
