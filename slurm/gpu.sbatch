@@ -1,10 +1,11 @@
 #!/bin/bash
 # Train with one GPU per rank:  sbatch slurm/gpu.sbatch train graph STORE --out RUN
 # Flags given to sbatch replace those below. Start as many ranks on a node as it has GPUs.
+# With --gpus-per-task, a rank may see only its own GPU, and NCCL then cannot use the links to others.
 #SBATCH --job-name=hpctrain
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=2
-#SBATCH --gpus-per-task=1
+#SBATCH --gpus-per-node=2
 #SBATCH --cpus-per-task=2
 #SBATCH --time=01:00:00
 #SBATCH --open-mode=append

@@ -58,6 +58,10 @@ class Model(torch.nn.ModuleList):
         return h["paper"]
 
 
+def first_rows(shape, dtype):
+    return torch.empty(shape, dtype=dtype).uniform_(-0.05, 0.05)
+
+
 def work(args):
     torch.set_num_threads(1)
     dgl.distributed.initialize(os.environ["DGL_IP_CONFIG"])  # A server never returns from this.
@@ -70,7 +74,7 @@ def work(args):
             graph.num_nodes(name),
             info["features"],
             f"rows_{name}",
-            lambda shape, dtype: torch.empty(shape, dtype=dtype).uniform_(-0.05, 0.05),
+            first_rows,
             graph.get_node_partition_policy(name),
         )
         for name in graph.ntypes

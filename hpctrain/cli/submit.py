@@ -45,6 +45,10 @@ _LONG_NAMES = dict(
     ).split()
 )
 
+# --gpus-per-task can hide a node's other GPUs from a rank, which breaks NCCL's peer links. Without
+# these, srun gives each rank the job's GPUs. With --gpu-bind=none, Slurm 22.05 names none at all.
+_UNBIND_GPUS = "unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_TRES_BIND"
+
 
 def main(words: Sequence[str]) -> None:
     parser = Parser(
@@ -96,10 +100,13 @@ def main(words: Sequence[str]) -> None:
         # MPI may only be loaded by --setup. In that case, srun uses the site's default.
         with contextlib.suppress(InputError):
             options.mpi = choose_plugin()
+    has_binding = any(word.startswith(("--gpu-bind", "--tres-bind")) for word in directives)
+    # The workloads choose among all GPUs. Another program may expect to see only its own.
+    unbinds = options.gpus_per_task and not has_binding and rest[:1] in (["train"], ["doctor"])
     job = Job(
         directives=directives,
         command=complete(rest, "python" if options.wrap_ranks else sys.executable),
-        setup=options.setup or [],
+        setup=[*(options.setup or []), *[_UNBIND_GPUS] * bool(unbinds)],
         wrapper=options.wrap_ranks,
         plugin=options.mpi,
         max_restarts=options.max_restarts,

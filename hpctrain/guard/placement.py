@@ -7,7 +7,7 @@ from hpctrain.errors import InputError
 from hpctrain.guard import Guard
 from hpctrain.text import name_ranks, say
 
-ASK_FOR_GPUS = "Ask Slurm for GPUs (--gpus-per-task=1), or use --device cpu."
+ASK_FOR_GPUS = "Ask Slurm for GPUs (--gpus-per-node), or use --device cpu."
 
 
 def ranks_here(guard: Guard) -> list[int]:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 
 import torch
 
 from hpctrain.errors import InputError
 from hpctrain.guard import Guard
-from hpctrain.guard.placement import ASK_FOR_GPUS, my_gpu, my_threads, ranks_here
+from hpctrain.guard.placement import ASK_FOR_GPUS, my_gpu, my_threads
+from hpctrain.guard.protocol.values import remember_gpu
+
+_sharers: weakref.WeakKeyDictionary[Guard, int] = weakref.WeakKeyDictionary()
 
 
 def set_threads(guard: Guard) -> int:
@@ -39,16 +43,34 @@ def local_device(guard: Guard, kind: str = "auto") -> torch.device:
     if (index := my_gpu(guard, visible, remedy if kind == "cuda" else None)) is None:
         return torch.device("cpu")
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    remember_gpu(device := torch.device("cuda", index))
+    return device
+
+
+def gpu_sharers(guard: Guard, device: torch.device) -> int:
+    """Return the number of ranks that use this rank's GPU. A guard's first call is collective.
+
+    Under Slurm's device cgroups every rank's GPU has the number 0, so the UUIDs are compared.
+    """
+    if guard not in _sharers:
+        own = None
+        if device.type == "cuda":
+            properties = torch.cuda.get_device_properties(device)
+            own = guard.hosts[guard.rank], str(getattr(properties, "uuid", device))
+        everyone = guard.allgather(own)
+        _sharers[guard] = everyone.count(own) if own else 1
+    return _sharers[guard]
 
 
 def fits_on(guard: Guard, device: torch.device, size: int) -> bool:
-    """Return whether `size` bytes leave half of this rank's share of a GPU for the model."""
+    """Return whether `size` bytes leave half of this rank's share of a GPU for the model.
+
+    `gpu_sharers` must have been called.
+    """
     if device.type != "cuda":
         return True
-    sharers = -(-len(ranks_here(guard)) // torch.cuda.device_count())
     free, total = torch.cuda.mem_get_info(device)
-    return size <= min(free, total // sharers) // 2
+    return size <= min(free, total // gpu_sharers(guard, device)) // 2
 
 
 class SideStream:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.parameter import is_lazy
 
 from hpctrain.checkpoint.lazy_modules import seed_lazy_modules, share_initialized
 from hpctrain.checkpoint.state import broadcast_state
-from hpctrain.guard import Guard, Pending
-from hpctrain.training import gradients
+from hpctrain.guard import Guard
+from hpctrain.training import gradient_routes, gradients
 
 
 class DataParallel(torch.nn.Module):
@@ -111,7 +113,15 @@ class _Sender:
         self._channel, self._counts = model._channel, weight > 0
         self._buckets = gradients.buckets(parameters)
         self._missing = [len(bucket) for bucket in self._buckets]
-        self._started: list[Pending[torch.Tensor]] = []
+        self._guard, self._route = model._guard, None
+        if parameters and model._guard.size > 1:
+            self._route = gradient_routes.route_for(model._guard, parameters[0].device)
+        if self._route == "nccl":  # The hooks run in autograd's threads, so they send no headers.
+            sizes = [sum(parameter.numel() for parameter in bucket) for bucket in self._buckets]
+            call = f"backward({sum(sizes)} gradients in {len(sizes)} buckets) by nccl"
+            gradient_routes.announce(model._guard, call)
+        self._started: list[Callable[[], torch.Tensor]] = []  # Each waits for its bucket's sum.
+        self._progress: Callable[[], object] = lambda: None
 
     def send_during(self, loss: torch.Tensor | None) -> None:
         hooks = [
@@ -137,17 +147,25 @@ class _Sender:
         self._missing[index] -= 1
         while len(self._started) < len(self._buckets) and self._missing[len(self._started)] <= 0:
             self._start_next()
-        if self._started:
-            self._started[-1].ready()  # MPI moves data only while it is being called.
+        self._progress()  # MPI moves data only while it is being called.
 
     def _start_next(self) -> None:
         flat = gradients.flatten(self._buckets[len(self._started)], float(self._counts))
-        self._started.append(self._channel.allreduce(flat))
+        is_on_route = flat.device == self._buckets[0][0].device
+        if self._route == "nccl" and is_on_route:
+            work = dist.all_reduce(flat, async_op=True)
+            self._started.append(lambda: (work.wait(), flat)[1])
+        elif self._route == "mpi" and is_on_route:  # It has no non-blocking sum of GPU memory.
+            self._started.append(functools.partial(gradient_routes.add_up, self._guard, flat))
+        else:
+            pending = self._channel.allreduce(flat)
+            self._started.append(pending.wait)
+            self._progress = pending.ready
 
     def finish(self, total: float, dense: set[torch.Tensor]) -> None:
         """Store the mean gradients of the parameters in `dense`, and leave the others alone."""
-        for bucket, pending in zip(self._buckets, self._started, strict=True):
+        for bucket, wait in zip(self._buckets, self._started, strict=True):
             others = {parameter: parameter.grad for parameter in bucket if parameter not in dense}
-            gradients.unflatten(pending.wait().div_(total or 1), bucket)
+            gradients.unflatten(wait().div_(total or 1), bucket)
             for parameter, gradient in others.items():
                 parameter.grad = gradient

@@ -273,4 +273,6 @@ def _device(run: Run, settings: TreeSettings) -> str:
     """Only `--device cuda` takes a GPU, because the installed engine may be a CPU build."""
     if settings.device != "cuda":
         return "cpu"
-    return f"cuda:{my_gpu(run, resources.count_gpus(), ASK_FOR_GPUS)}"
+    index = my_gpu(run, resources.count_gpus(), ASK_FOR_GPUS)
+    engine_named(settings.engine).require_cuda(run.size)
+    return f"cuda:{index}"

@@ -156,6 +156,14 @@ def test_the_cpu_template_runs_doctor_within_slurms_limits(cluster):
         assert finding in text
 
 
+def test_submit_lets_its_own_commands_see_all_gpus_of_a_node(cluster):
+    wrapper = "python -c 'from hpctrain.cluster import resources; print(*resources.granted_gpus())'"
+    flags = "--ntasks-per-node 2 --gpus-per-task 1 --wrap-ranks"
+    job = cluster.submit(f"python -m hpctrain submit {flags}", wrapper, "--", "doctor")
+    cluster.end(job)
+    assert cluster.output(job).splitlines() == ["0 1"] * 2
+
+
 def test_the_gpu_template_gives_each_rank_its_own_gpu(cluster):
     job = cluster.submit("sbatch", ROOT / "slurm/gpu.sbatch", "doctor")
     cluster.end(job)

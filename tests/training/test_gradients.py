@@ -1,4 +1,7 @@
 import math
+import re
+import threading
+import types
 
 import numpy as np
 import pytest
@@ -6,7 +9,15 @@ import torch
 from torch.nn.functional import mse_loss
 
 from hpctrain import Guard, InputError
-from hpctrain.training import DataParallel, all_finite, average_gradients, gradients, loader
+from hpctrain.training import (
+    DataParallel,
+    all_finite,
+    average_gradients,
+    gradient_routes,
+    gradients,
+    loader,
+)
+from hpctrain.training.devices import fits_on, gpu_sharers
 
 pytestmark = pytest.mark.mpi
 
@@ -103,6 +114,55 @@ def test_each_route_for_gpu_gradients_gives_the_same_sum_on_cpu_tensors(comm, mo
         assert average_gradients(guard, [parameter], 2) == 2 * comm.size
     torch.testing.assert_close(parameter.grad, torch.full((3,), (comm.size - 1) / 2))
     assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize("route", ["nccl", "mpi"])
+def test_data_parallel_takes_the_route_too(comm, monkeypatch, route):
+    monkeypatch.setenv("HPCTRAIN_GRADIENTS", route)
+    module = torch.nn.Linear(2, 1)
+    with Guard(comm) as guard:
+        model = DataParallel(guard, module)
+        if comm.size > 1:
+            monkeypatch.setattr(model, "_channel", None)  # That would go through the host.
+        model.backward(model(torch.full((1, 2), float(comm.rank))).sum())
+    torch.testing.assert_close(module.weight.grad, torch.full((1, 2), (comm.size - 1) / 2))
+
+
+@pytest.mark.exactly_ranks(2)
+@pytest.mark.parametrize("fault", ["wrong sum", "failed", "took more than"])
+def test_all_ranks_leave_a_route_that_fails_its_trial_on_one(comm, monkeypatch, capfd, fault):
+    def faulty(flat):
+        all_reduce(flat)
+        if comm.rank == 1 and fault == "failed":
+            raise RuntimeError("invalid device ordinal")
+        if comm.rank == 1 and fault == "wrong sum":
+            flat[-1] = 0
+        elif comm.rank == 1:
+            released.wait()
+
+    all_reduce, released = torch.distributed.all_reduce, threading.Event()
+    monkeypatch.setenv("HPCTRAIN_GRADIENTS", "nccl")
+    monkeypatch.setattr(torch.distributed, "all_reduce", faulty)
+    monkeypatch.setattr(gradient_routes, "TRIAL_SECONDS", 2 if "took" in fault else 60)
+    parameter = torch.zeros(3, requires_grad=True)
+    parameter.grad = torch.full((3,), float(comm.rank))
+    with Guard(comm) as guard:
+        average_gradients(guard, [parameter], 2)
+    released.set()
+    assert parameter.grad.tolist() == [0.5] * 3
+    said = comm.bcast(capfd.readouterr().err)
+    assert "through the hosts' memory" in said and re.search(f"NCCL is not used: .*{fault}", said)
+
+
+def test_ranks_share_a_gpu_if_its_uuid_is_the_same_whatever_its_number(comm, monkeypatch):
+    for uuid, expected in ((comm.rank, 1), ("one", comm.size)):
+        properties = types.SimpleNamespace(uuid=uuid)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, own=properties: own)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1200, 1200))
+        with Guard(comm) as guard:
+            device = torch.device("cuda", 0 if expected == 1 else comm.rank)
+            assert gpu_sharers(guard, device) == expected
+            assert [fits_on(guard, device, 600 // expected + n) for n in (0, 1)] == [True, False]
 
 
 def test_the_nan_of_an_empty_batch_does_not_spread(comm):

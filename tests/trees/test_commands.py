@@ -14,6 +14,7 @@ from support import Job, call, losses, read_json, run_cli, step_reached, write_t
 from hpctrain import InputError
 from hpctrain.tables.formats.opening import open_table
 from hpctrain.tables.settings import ReadingSettings
+from hpctrain.trees.workload import engine_named
 
 DRAW = np.random.default_rng(0)
 X = DRAW.standard_normal((4000, 4)).astype(np.float32).round(3)
@@ -107,6 +108,20 @@ def test_bad_flags_are_refused(tmp_path, monkeypatch, capsys, flags, message):
     with pytest.raises(SystemExit, match="2"):
         call("train", "trees", "t.csv", "--out", "run", *flags.split())
     assert re.search(message, capsys.readouterr().err)
+
+
+def test_cuda_is_refused_where_the_engine_would_not_use_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("hpctrain.cluster.resources.count_gpus", lambda: 1)
+    monkeypatch.setattr("xgboost.build_info", lambda: {"USE_CUDA": False})
+    table = write_table(None, tmp_path / "t.csv", **COLUMNS)
+    with pytest.raises(SystemExit, match="2"):
+        call("train", "trees", table, "--out", tmp_path / "run", "--device", "cuda")
+    said = capsys.readouterr()
+    assert "this XGBoost is a CPU build" in said.err and "rows read" not in said.out
+    with pytest.raises(InputError, match="CUDA learner is not distributed"):
+        engine_named("lightgbm").require_cuda(2)
+    with pytest.raises(InputError, match="this LightGBM cannot train on CUDA"):
+        engine_named("lightgbm").require_cuda(1)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from hpctrain.graph.settings import StorageSettings
 from hpctrain.graph.store import Store, damaged
 from hpctrain.guard import Guard
 from hpctrain.text import say
-from hpctrain.training.devices import fits_on
+from hpctrain.training.devices import fits_on, gpu_sharers
 
 # For each local node: its edge offset, key, label, split and degree, and an evaluation's row maps.
 _BYTES_PER_NODE = 32
@@ -36,7 +36,9 @@ def load_shard(
     On a GPU, each rank counts as a host. Its edges are moved to `device`, and its features too if
     they fit.
     """
-    hosts = Hosts(guard, share=bool(guard.allreduce(device.type == "cpu", "min")))
+    hosts = Hosts(guard, share=(on_cpus := bool(guard.allreduce(device.type == "cpu", "min"))))
+    if not on_cpus:
+        gpu_sharers(guard, device)
     shares, position = store.shares(guard), hosts.starts[hosts.index]
     local_first, local_stop = shares[[position, position + len(hosts.members)]].tolist()
     first, stop = shares[position + hosts.local_rank :][:2].tolist()

@@ -8,6 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+# The GPU that this rank last used. Torch's current device may be another, and is each thread's own.
+_own_devices: dict[str, Any] = {}
+
+
+def remember_gpu(device: Any) -> None:
+    _own_devices[device.type] = device
+
 
 class Spec(NamedTuple):
     """What is needed to rebuild an array from its bytes."""
@@ -42,7 +49,8 @@ class Spec(NamedTuple):
             return array
         import torch
 
-        return torch.from_numpy(array).view(getattr(torch, self.dtype)).to(self.device)
+        tensor = torch.from_numpy(array).view(getattr(torch, self.dtype))
+        return tensor.to(_own_devices.get(self.device, self.device))
 
 
 def is_tensor(value: object) -> bool:
@@ -55,6 +63,8 @@ def spec_of(value: Any) -> Spec | None:
     if type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biufc":
         return Spec(_name(value.dtype), value.shape, None)
     if is_tensor(value) and value.layout == sys.modules["torch"].strided:
+        if value.is_cuda:
+            remember_gpu(value.device)
         # The device has no index, so "cuda" means the receiving rank's own.
         return Spec(str(value.dtype).removeprefix("torch."), tuple(value.shape), value.device.type)
     return None

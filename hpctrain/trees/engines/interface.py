@@ -48,6 +48,11 @@ class Engine(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
+    def require_cuda(ranks: int) -> None:
+        """Refuse to train on GPUs if the installed library cannot do so on this many ranks."""
+
+    @staticmethod
+    @abc.abstractmethod
     def configure(given: Mapping[str, Any], encoding: Encoding, ranks: int) -> BoosterConfig:
         """Translate the user's parameters. Refuse those that do not fit the data or the ranks."""
 

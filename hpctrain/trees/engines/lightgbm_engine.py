@@ -48,6 +48,22 @@ class LightGBM(Engine):
     def check(params: Mapping[str, Any]) -> None:
         lightgbm_parameters.checked_names(params)
 
+    @staticmethod
+    def require_cuda(ranks: int) -> None:
+        if ranks > 1:
+            raise InputError(
+                "LightGBM's CUDA learner is not distributed, so it takes one rank.\n"
+                "Use one rank, --engine xgboost or --device cpu."
+            )
+        try:  # LightGBM does not say how it was built.
+            trial = lightgbm.Dataset(np.arange(64.0)[:, None], np.arange(64.0))
+            lightgbm.train({"device_type": "cuda", "verbosity": -1}, trial, 1)
+        except LightGBMError as error:
+            raise InputError(
+                f"this LightGBM cannot train on CUDA: {str(error).strip().splitlines()[0]}\n"
+                "Build it with USE_CUDA=ON, or use --engine xgboost or --device cpu."
+            ) from None
+
     def __init__(self, job: Job, model: bytes) -> None:
         self._job, config = job, job.config
         self._total_rows = job.guard.allreduce(len(job.rows["train"]))

@@ -16,6 +16,7 @@ import scipy.special
 import xgboost
 from xgboost.core import XGBoostError
 
+from hpctrain.errors import InputError
 from hpctrain.trees.encoding import Encoding
 from hpctrain.trees.engines import xgboost_parameters
 from hpctrain.trees.engines.interface import Engine, Job
@@ -37,6 +38,14 @@ class XGBoost(Engine):
     @staticmethod
     def check(params: Mapping[str, Any]) -> None:
         xgboost_parameters.checked_names(params)
+
+    @staticmethod
+    def require_cuda(ranks: int) -> None:
+        if not xgboost.build_info()["USE_CUDA"]:
+            raise InputError(
+                "--device cuda was asked for, but this XGBoost is a CPU build.\n"
+                "Install xgboost in place of xgboost-cpu, or use --device cpu."
+            )
 
     def __init__(self, job: Job, model: bytes) -> None:
         self._job, self._rendezvous = job, Rendezvous(job.guard)
