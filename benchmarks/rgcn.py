@@ -1,7 +1,8 @@
 """An R-GCN step in hpctrain beside DistDGL, on a synthetic graph with ogbn-mag's counts.
 
-Both train 2 layers of 64 in float32 on 2 ranks of one thread, with 512 seeds a rank, fan-out 20,25
-for each of 8 relations, and sparse Adam on a row of 128 for each node that has no features.
+Both train hpctrain's default model in float32 on 2 ranks of one thread: 2 layers of 64, 512 seeds a
+rank, fan-out 10,25 for each of 8 relations, a projection of the papers' features to 64, and sparse
+Adam on a row of 64 for each other node.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from common import (
     watched,
 )
 
-MODEL = "--model rgcn --fan-out 20,25 --embedding-dim 128 --weight-decay 0 --device cpu".split()
+MODEL = "--model rgcn --device cpu".split()
 
 
 def prepared(scale):
@@ -64,7 +65,7 @@ def run_hpctrain(store, steps):
 
 
 def run_distdgl(source, steps):
-    flags = f"--peer distdgl --model rgcn --fanout 25 20 --batch 512 --hidden 64 --steps {steps}"
+    flags = f"--peer distdgl --model rgcn --fanout 25 10 --batch 512 --hidden 64 --steps {steps}"
     command = [peer_python("dgl", *DGL), HERE / "peer_graphsage.py", source, *flags.split()]
     found = last_json(output_of(command))
     print("DistDGL samples", found["edges_per_layer"], "edges a rank", flush=True)

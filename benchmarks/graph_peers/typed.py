@@ -38,20 +38,26 @@ class Layer(torch.nn.Module):
     def __init__(self, inputs, outputs, relations):
         super().__init__()
         self.root = torch.nn.Linear(inputs, outputs)
-        self.weights = torch.nn.Parameter(torch.randn(relations, inputs, outputs) / inputs**0.5)
+        self.relations, shape = relations, (len(relations), inputs, outputs)
+        self.weights = torch.nn.Parameter(torch.randn(shape) / inputs**0.5)
 
     def forward(self, block, h):
-        out = {name: self.root(h[name][: block.num_dst_nodes(name)]) for name in h}
-        for relation, weight in zip(block.canonical_etypes, self.weights, strict=True):
-            if block.num_edges(relation):
+        out = {name: self.root(h[name][: block.num_dst_nodes(name)]) for name in block.dsttypes}
+        for relation, weight in zip(self.relations, self.weights, strict=True):
+            if relation in block.canonical_etypes and block.num_edges(relation):
                 means = dgl.ops.copy_u_mean(block[relation], h[relation[0]])
                 out[relation[2]] = out[relation[2]] + means @ weight
         return out
 
 
-class Model(torch.nn.ModuleList):
+class Model(torch.nn.Module):
+    def __init__(self, features, width, layers):
+        super().__init__()
+        self.projection, self.layers = torch.nn.Linear(features, width), torch.nn.ModuleList(layers)
+
     def forward(self, blocks, h):
-        for index, (layer, block) in enumerate(zip(self, blocks, strict=True)):
+        h["paper"] = self.projection(h["paper"])
+        for index, (layer, block) in enumerate(zip(self.layers, blocks, strict=True)):
             if index:
                 h = {name: functional.dropout(rows.relu(), 0.5) for name, rows in h.items()}
             h = layer(block, h)
@@ -72,7 +78,7 @@ def work(args):
     tables = {
         name: dgl.distributed.DistEmbedding(
             graph.num_nodes(name),
-            info["features"],
+            args.hidden,
             f"rows_{name}",
             first_rows,
             graph.get_node_partition_policy(name),
@@ -80,9 +86,9 @@ def work(args):
         for name in graph.ntypes
         if name != "paper"
     }
-    widths = [info["features"], *[args.hidden] * (len(args.fanout) - 1), info["classes"]]
-    layers = (Layer(*pair, len(graph.etypes)) for pair in itertools.pairwise(widths))
-    model = torch.nn.parallel.DistributedDataParallel(Model(layers))
+    widths = [*[args.hidden] * len(args.fanout), info["classes"]]
+    layers = (Layer(*pair, graph.canonical_etypes) for pair in itertools.pairwise(widths))
+    model = torch.nn.parallel.DistributedDataParallel(Model(info["features"], args.hidden, layers))
     optimizers = [
         torch.optim.Adam(model.parameters(), lr=0.01),
         dgl.distributed.optim.SparseAdam(list(tables.values()), lr=0.01),

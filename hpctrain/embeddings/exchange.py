@@ -96,6 +96,13 @@ def fetch_rows(
         module._fetched = Fetched(index, in_order.requires_grad_())
 
 
+def distinct_rows(guard: Guard, module: ShardedEmbedding, ids: torch.Tensor) -> torch.Tensor:
+    """Fetch and return the rows of ids that are all different. It saves a copy. Collective."""
+    fetch_rows(guard, module, {module: ids})
+    assert module._fetched and len(module._fetched.rows) == len(ids)
+    return module._fetched.rows
+
+
 def update_rows(guard: Guard, model: torch.nn.Module, weight: Any = 1) -> None:
     """Send the fetched rows' gradients to their owners, who average them and update the rows.
 

@@ -69,6 +69,9 @@ def _layers(weights: Tensors, config: Mapping[str, Any], types: Types) -> Iterat
         own = {
             name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)
         }
+        if own["weight"].ndim == 3:  # PyG's layers take the weights as they are.
+            divisors = weights["edge_scaling"][1, :, 1, None, None]
+            own["weight"] = own["weight"] / (divisors if config["model"] == "sage" else 1)
         convert = _relational_layer if own["weight"].ndim == 3 else _plain_layer
         for name, value in convert(own, config["model"], "weights" in types.edge_data).items():
             kind, _, rest = name.partition(".")

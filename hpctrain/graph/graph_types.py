@@ -57,6 +57,7 @@ class Types:
         labelled: The number of the node type that has the labels.
         twins: For each relation, the relations that join the same pairs of nodes, each with whether
             it is reversed. A relation is its own twin.
+        held_out: The relations of which the source has validation or test edges.
         edge_data: The width of each of `EDGE_COLUMNS` that the store has.
     """
 
@@ -69,7 +70,10 @@ class Types:
             entries = manifest["relations"]
             self.relations = [Relation(one["src"], one["name"], one["dst"]) for one in entries]
             self.twins = [list(map(tuple, entry["twins"])) for entry in entries]
+            self.edge_counts = [entry["edges"] for entry in entries]
+            self.held_out = [number for number, one in enumerate(entries) if one["held_out"]]
         else:
+            self.edge_counts, self.held_out = [manifest["edges"]], []
             self.node_types = [NodeType("", manifest["nodes"], manifest["features"])]
             self.relations, self.twins = [Relation("", "", "")], [[(0, False), (0, True)]]
         self.names = [node_type.name for node_type in self.node_types]

@@ -28,7 +28,7 @@ from hpctrain.graph.settings import (
     StoreRequest,
 )
 from hpctrain.graph.sources.columns import Columns
-from hpctrain.graph.sources.end_columns import end_columns
+from hpctrain.graph.sources.end_columns import end_columns, require_own_type
 from hpctrain.graph.sources.sharing import failing_together
 from hpctrain.graph.sources.typed.tables import settings_for_ends
 from hpctrain.graph.sources.typed.triples import RELATIONS, open_triples, triple_columns
@@ -41,6 +41,7 @@ from hpctrain.tables.cells import Batch, as_numpy
 from hpctrain.tables.formats.opening import open_table
 from hpctrain.tables.predictions import Rows
 from hpctrain.tables.table import Table
+from hpctrain.text import show
 from hpctrain.training.devices import local_device, set_threads
 from hpctrain.workloads.neural import weights_dtype
 from hpctrain.workloads.predicting import trained_settings
@@ -66,6 +67,7 @@ def predict(guard: Guard, config: dict[str, Any], flags: GraphPredictSettings) -
         # Prediction needs no labels, and the task "link" accepts a graph with any or none.
         source, schema = dataclasses.replace(flags.source, task="link"), config.get("schema") or {}
         schema = {"times": [], **schema}
+        source = source if is_other else dataclasses.replace(source, id=None)  # It is for --only.
         request = StoreRequest(path, source, flags.partitioning)
         path = store_for(guard, request, temporary, is_in_use=False, schema=schema)
         store = Store.open(guard, path, flags.storage.stage_dir)
@@ -227,8 +229,17 @@ def _predictions(
                 str(ends.relation((kinds or [0])[0])), []
             )
             listed = _node_list(
-                table, names[:1] * bool(flags.top_k) + [name, f"{name}_id"] * bool(name)
+                table,
+                [flags.source.id or ""] * bool(flags.source.id)
+                + names[:1] * bool(flags.top_k)
+                + [name, f"{name}_id"] * bool(name),
             )
+
+        if listed and table:
+            headers = [table.titles[column] for column in listed.columns]
+            show(f"{table.describe()}; ids: {' and '.join(headers)}")
+            if table.names and flags.only and not flags.source.id:
+                require_own_type(table.name, table.names[listed.columns[0]], name, types.names)
 
     def chunks() -> Iterator[np.ndarray]:
         if flags.pairs or flags.only:

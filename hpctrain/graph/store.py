@@ -242,10 +242,11 @@ class Store:
             )
             features = ", ".join(kinds)
             labels += f" for {types.names[types.labelled]}" * bool(manifest["task"])
+        if manifest["task"]:
+            labels += f"; {splits['train']:,} train, {splits['val']:,} val, {splits['test']:,} test"
         carried = [name for name in types.edge_data if name != "relations"]
         edges = counted(manifest["edges"], "edge") + f" (with {', '.join(carried)})" * bool(carried)
         return (
             f"{counted(self.nodes, 'node')}, {edges}, {features}, {labels}; "
-            f"{splits['train']:,} train, {splits['val']:,} val, {splits['test']:,} test; "
             f"{counted(len(self.parts), 'part')}, {cut:.1%} of edges cut"
         ) + (f"\n{types.describe()}" if types.is_typed else "")

@@ -82,6 +82,8 @@ class GraphWorkload(NeuralWorkload):
         )
         self.model = model = assembly.model
         self._sampler = assembly.sampler()
+        if not is_link:  # The sampler has the relations in a shorter form.
+            shard.edge_data.pop("relations", None)
         for warning in unused_edge_data(store, is_link) if run.rank == 0 else ():
             say(warning)
         self._side_stream = SideStream(device)

@@ -29,7 +29,7 @@ def _by_file(parse: Callable[[str], Any]) -> Callable[[str], tuple[str, Any]]:
 
 
 def _delimiter(text: str) -> str:
-    text = DELIMITERS.get(text, "\t" if text == r"\t" else text)
+    text = (DELIMITERS | {r"\t": "\t", "::": "\1"}).get(text, text)
     if len(text.encode()) != 1 or text in '"\r\n':
         raise ValueError(f"needs one character, or one of {', '.join(DELIMITERS)}, not {text!r}")
     return text

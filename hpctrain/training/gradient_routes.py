@@ -126,6 +126,7 @@ def _trial(route: str, guard: Guard, device: torch.device) -> str | None:
         add()
         return torch.equal(flat, expected)  # This waits for the device.
 
+    passed: bool | None
     with guard.slow(f"trying {ROUTES[route]}", 2 * TRIAL_SECONDS):
         try:
             if route == "mpi":

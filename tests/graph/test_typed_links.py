@@ -82,13 +82,16 @@ def test_triples_are_ranked_by_the_standard_filtered_protocol(comm, shared):
 
 
 def write_shop(comm, shared):
-    """Users and items have the same numbers. The purchases are in the order of their days."""
+    """Users and items have the same numbers. The purchases are in the order of their days.
+
+    The file of sales lacks one of them, so it is not exactly their reverse.
+    """
     rng = np.random.default_rng(0)
     pairs = rng.permutation(list(itertools.product(range(10), range(20))))[:100]
     pairs[:20, 1], pairs[-1] = np.arange(20), pairs[0]
     days = pd.date_range("2024-01-01", periods=100).strftime("%d.%m.%Y")
     write_table(comm, shared / "buys.csv", day=days, item=pairs[:, 1], user=pairs[:, 0])
-    write_table(comm, shared / "sold.csv", item=pairs[:, 1], user=pairs[:, 0])
+    write_table(comm, shared / "sold.csv", item=pairs[1:-1, 1], user=pairs[1:-1, 0])
     return list(map(tuple, pairs.tolist()))
 
 
@@ -265,12 +268,27 @@ def test_recommendations_find_planted_tastes_far_better_than_popularity(comm, sh
     assert len(top.merge(later)) / len(later) > max(0.6, 5 * popularity)
 
 
+@pytest.mark.long
+def test_a_relation_that_holds_the_predicted_pairs_among_others_gets_a_warning(comm, shared, capfd):
+    write_shop(comm, shared)
+    users, items = np.divmod(np.arange(200), 20)
+    write_table(comm, shared / "views.csv", user=users, item=items)
+    train(
+        comm,
+        shared,
+        "--edges user:buys:item=buys.csv --edges user:views:item=views.csv "
+        "--undirected --target buys",
+    )
+    said = comm.allreduce(capfd.readouterr().err)
+    assert said.count("of the pairs of") == said.count("100% of the pairs of user:buys:item") == 1
+
+
 def test_a_relation_and_its_reverse_are_one_target(comm):
     graph = academic_graph()
     edges = graph[WRITES]["edge_index"]
     graph = {
         WRITES: {"edge_index": edges},
-        ("paper", "x_by", "author"): {"edge_index": edges[::-1]},
+        ("paper", "written_by", "author"): {"edge_index": edges[::-1]},
     }
     with Guard(comm) as guard:
         own = Graph(guard, write_store(guard, graph, "store"), task="link")

@@ -232,6 +232,34 @@ def test_the_splits_files_give_nodes_with_or_without_labels():
     assert read_store("store")[1][""].split.tolist() == [2, 1, 1, 1, 1, 1, 3, 3]
 
 
+@pytest.mark.parametrize(
+    "lines", [["1::7::5", "2::7::3"], ["order_id,product_id,customer_id", "8,7,1", "9,7,2"]]
+)
+def test_users_and_items_are_found_in_usual_files(lines):
+    write("ratings.dat", *lines)
+    imported("--edges user:rates:item=ratings.dat")
+    assert read_store("store")[0] == {("user", "rates", "item"): [("1", "7"), ("2", "7")]}
+
+
+def test_the_edges_own_columns_or_masks_give_their_split():
+    write("buys.csv", "user,item,Split", "0,0,train", "0,1,Valid", "1,1,test", "1,0,")
+    masks = {"val_mask": np.arange(4) == 1, "test_mask": np.arange(4) == 2}
+    ends = np.array([[0, 0, 1, 1], [0, 1, 1, 0]])
+    np.savez(
+        "typed.npz",
+        **{f"user:buys:item/{key}": own for key, own in (masks | {"edge_index": ends}).items()},
+    )
+    for words in ("--edges user:buys:item=buys.csv", "typed.npz", "--edges buys.csv --task link"):
+        imported(words)
+        (edges,) = read_store("store")[0].values()
+        assert edges == [("0", "0", 1), ("0", "1", 2), ("1", "0", 1), ("1", "1", 3)]
+
+
+def test_triples_whose_last_column_has_the_relations_get_a_warning():
+    write("facts.txt", *(f"e{n}\te{(n + 1) % 15}\tr{n % 2}" for n in range(15)))
+    assert "15 relations, but only 2 different tails" in imported("--triples facts.txt")
+
+
 def test_a_path_that_exists_has_no_prefix():
     write("day=1.csv", "1,2", "2,3")
     imported("--edges day=1.csv")
@@ -272,6 +300,8 @@ REFUSED = {
     f"{BUYS} --valid buys.csv --edge-time age": "their split is given",
     f"{BUYS} --edges user:sees:item=buys.csv --valid buys.csv": "which relation its edges are of",
     f"{BUYS} --nodes user=users.csv --ignore colour": "no table of nodes has a column 'colour'",
+    f"{BUYS} --test pairs.csv": "pairs.csv, line 3 is negative in column 'label'",
+    f"{BUYS} --nodes user=items.csv": "they should be of the type user, not item",
     "--triples users.csv": "is not a list of triples",
     "--triples broken.nt": r"broken.nt, line 2 is not a triple",
 }
@@ -282,6 +312,8 @@ def test_a_mistake_gets_one_message_with_its_place(words):
     write("users.csv", "id,age", "u1,3", "u2,4")
     rows = "u1,i1,2,1,2024-01-01,1", "u2,i1,inf,1,2024-01-02,1", "u2,i2,1,,soon,1"
     write("buys.csv", "src,dst,stars,gap,day,age", *rows)
+    write("pairs.csv", "src,dst,label", "u1,i1,1", "u1,i2,0")
+    write("items.csv", "item_id,price", "u1,3", "u2,4")
     write("broken.nt", "<a> <b> <c> .", "<a> <b> c d .")
     with pytest.raises(InputError, match=REFUSED[words]):
         imported(words)

@@ -59,6 +59,8 @@ def weighted_graph():
 )
 def test_an_exported_model_gives_the_same_outputs_in_pyg(comm, shared, kind, flags):
     graph, is_typed = academic_graph() if "typed" in kind else weighted_graph(), "typed" in kind
+    if is_typed:  # These weights are scaled, and the others are not.
+        graph[WRITES]["weight"] *= 1000
     stored(comm, graph, edge_weight="weight" if "weighted" in kind else None)
     train(comm, shared / "run", f"{flags} --num-epochs 2")
     with on_hosts(comm):
@@ -133,6 +135,18 @@ def test_typed_runs_resume_exactly_and_depend_on_neither_ranks_nor_kernels(comm,
     assert records(shared / "resumed") == records(shared / "unbroken")
     assert_same_records(shared / "moved", shared / "unbroken")
     assert_same_records(shared / "alone", shared / "unbroken")
+
+
+@pytest.mark.long
+def test_the_units_of_large_weights_and_features_do_not_matter(comm, shared):
+    for name, factor in (("a", 64), ("b", 4096)):
+        graph = academic_graph()
+        for relation in RELATIONS:
+            graph[relation]["weight"] *= factor
+            graph[relation]["attr"] = (graph[relation]["attr"] + factor // 64) * factor
+        stored(comm, graph, name, edge_weight="weight", edge_features=["attr"])
+        train(comm, shared / f"run-{name}", "--num-epochs 3", name)
+    assert_same_records(shared / "run-a", shared / "run-b")
 
 
 @pytest.mark.long

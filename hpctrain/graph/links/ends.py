@@ -6,6 +6,9 @@ destination, and that plus the number of relations if it asks for the source.
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
+
 import numpy as np
 
 from hpctrain.graph.graph_types import REVERSE, Relation
@@ -14,12 +17,15 @@ from hpctrain.graph.sources.end_columns import name_two_kinds
 from hpctrain.graph.store import Store
 from hpctrain.text import say
 
+_PASSIVE = r"(?i)^(rev|inv)(erse)?[\W_]|[\W_](by|to|of|inv|inverse|rev|reverse)$|edby$"
+
 
 class Ends:
     """The ends of a store's links. `target` names one relation to predict.
 
     Attributes:
         targets: The numbers of the predicted relations.
+        twins: Those of the store, to which `find_overlaps` adds.
         kinds: The kinds of query that are predicted. Each has its own row in a decoder.
         ranges: For each kind of query, the first key of its candidates and the key after the last.
         are_triples: Whether the standard protocol for triples applies. Both ends of an edge are
@@ -38,22 +44,35 @@ class Ends:
             sources = schema.get("sources")
             sides = [[range(sources or 0, store.nodes)], [range(sources or store.nodes)]]
         self.ranges = np.array([(keys.start, keys.stop) for side in sides for keys in side])
-        if names := [target] if target else schema.get("targets"):
-            self.targets = [types.find_relation(name, "--target") for name in names]
-        else:
-            self.targets = [number for number in range(self.count) if not self._is_reverse(number)]
+        self.twins = [list(twins) for twins in types.twins]
+        pool = (not self.are_triples and types.held_out) or range(self.count)
+        self.targets = [number for number in pool if not self._is_reverse(number, pool)]
+        self.notes = [
+            f"{types.relations[number]} is taken as a reverse; to predict it, pass --target"
+            for number in pool
+            if not (target or number in self.targets or self.is_added(number))
+        ]
+        if target:
+            self.targets = [types.find_relation(target, "--target")]
         self.kinds = self.targets + [*map(self.opposite, self.targets)] * self.are_triples
         self._is_target = np.isin(np.arange(self.count), self.targets)
 
-    def _is_reverse(self, number: int) -> bool:
+    def is_added(self, number: int) -> bool:
+        """Return whether a relation is named as the reverse of another."""
+        relation = self.types.relations[number]
+        return relation.name.startswith(REVERSE) and relation.reversed() in self.types.relations
+
+    def _is_reverse(self, number: int, pool: Collection[int]) -> bool:
         """Of two relations that are each other's reverse, only one is predicted by default."""
-        relations = self.types.relations
-        if relations[number].name.startswith(REVERSE):
-            return relations[number].reversed() in relations
-        others = (twin for twin, is_reversed in self.types.twins[number] if is_reversed)
-        return not self.are_triples and any(
-            twin < number and not relations[twin].name.startswith(REVERSE) for twin in others
-        )
+
+        def priority(other: int) -> tuple[bool, bool, int]:
+            name = self.types.relations[other].name
+            return self.is_added(other), bool(re.search(_PASSIVE, name)), other
+
+        others = [twin for twin, is_reversed in self.twins[number] if is_reversed and twin in pool]
+        if self.are_triples:
+            return self.is_added(number)
+        return any(priority(twin) < priority(number) for twin in others)
 
     def candidates(self, kind: int) -> range:
         return range(*self.ranges[kind].tolist())
@@ -76,14 +95,14 @@ class Ends:
 
     def is_held(self, relations: np.ndarray) -> np.ndarray:
         """Return which relations would give a predicted edge away."""
-        twins = [twin for number in self.targets for twin, _ in self.types.twins[number]]
+        twins = [twin for number in self.targets for twin, _ in self.twins[number]]
         return np.isin(np.arange(self.count), twins)[relations]
 
     def copies(self, edges: np.ndarray, in_both_directions: bool) -> np.ndarray:
         """Return `edges`, and then the edges of their relations' twins between the same nodes."""
         found = [edges]
         for number in np.unique(edges[:, 2]).tolist():
-            own, twins = edges[edges[:, 2] == number], set(self.types.twins[number])
+            own, twins = edges[edges[:, 2] == number], set(self.twins[number])
             if in_both_directions:
                 twins |= {(twin, not is_reversed) for twin, is_reversed in twins}
             for twin, is_reversed in sorted(twins - {(number, False)}):

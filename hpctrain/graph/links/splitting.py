@@ -10,6 +10,7 @@ from hpctrain.errors import InputError
 from hpctrain.graph.links import edges as edge_lists
 from hpctrain.graph.links.edges import at_owners, edges_at, find_own
 from hpctrain.graph.links.ends import Ends
+from hpctrain.graph.links.overlaps import find_overlaps
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.numerics import keyed
 from hpctrain.text import counted
@@ -36,7 +37,11 @@ def split_edges(shard: Shard, ends: Ends, seed: int, keeps_duplicates: bool = Fa
     (indptr, sources), guard = shard.own_edges(), shard.guard
     given, times = shard.own_edge_data("splits"), shard.own_edge_data("times")
     splits, is_link = np.ones(len(sources), np.uint8), np.empty(len(sources), bool)
-    stream, step, notes = keyed.key(seed, "held out"), edge_lists.CHUNK_EDGES, []
+    stream, step, notes = (
+        keyed.key(seed, "held out"),
+        edge_lists.CHUNK_EDGES,
+        [*ends.notes, *find_overlaps(shard, ends)],
+    )
     for start in range(0, guard.allreduce(len(sources), "max"), step):
         chunk = slice(start, start + step)
         src, dst, relations = edges_at(shard, indptr, np.arange(*chunk.indices(len(sources)))).T
@@ -54,8 +59,8 @@ def split_edges(shard: Shard, ends: Ends, seed: int, keeps_duplicates: bool = Fa
         splits += times > limits[0]
         splits += times > limits[1]
         notes.append(
-            f"the links are split by time: training ends at {limits[0]:.12g}, and validation at "
-            f"{limits[1]:.12g}"
+            f"the links are split by time: training ends at {_show_time(limits[0])}, and "
+            f"validation at {_show_time(limits[1])}"
         )
     held_out, is_training = {}, splits == 1
     for code, name in _NAMES.items():
@@ -69,10 +74,16 @@ def split_edges(shard: Shard, ends: Ends, seed: int, keeps_duplicates: bool = Fa
         mask = is_training if times is None else is_training & np.isnan(times)
         copies = remove_copies(shard, ends, np.concatenate([*held_out.values()]), is_training, mask)
         notes += [
-            f"left {counted(copies, 'edge')} out of training, as they repeat held-out ones"
+            f"left {counted(copies, 'edge')} out of training, as held-out ones or their reverses"
         ] * bool(copies)
     count = guard.allreduce(int(np.count_nonzero(is_training & is_link)))
     return EdgeSplit(is_training, held_out, count, notes)
+
+
+def _show_time(time: float) -> str:
+    """A date is stored as seconds since 1970, and a number of that size probably is one too."""
+    date = f" ({np.datetime64(int(time), 's')} UTC)" if 1e8 < time < 1e10 else ""
+    return f"{time:.12g}{date}"
 
 
 def remove_copies(

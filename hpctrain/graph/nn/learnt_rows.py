@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from hpctrain.embeddings.exchange import fetch_rows, require_memory_for, update_rows
+from hpctrain.embeddings.exchange import distinct_rows, require_memory_for, update_rows
 from hpctrain.embeddings.modules import ShardedEmbedding
 from hpctrain.graph.ops.interface import Block, Inputs, Ops
 from hpctrain.graph.sampling.node_rows import NodeRows
@@ -68,6 +68,5 @@ class LearntRows:
         return NodeRows.from_own(shard, self._ops, rows, nodes.to(shard.indices))
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        """Return the table's rows. `update` applies the gradients of the last call's."""
-        fetch_rows(self._shard.guard, self.table, {self.table: ids})
-        return self.table(ids)
+        """Return distinct ids' rows. `update` applies the gradients of the last call's."""
+        return distinct_rows(self._shard.guard, self.table, ids)

@@ -7,7 +7,7 @@ multiplies each sum by its relation's matrix, and adds the products of each outp
 from __future__ import annotations
 
 import abc
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -71,6 +71,41 @@ def _stable_order(relations: torch.Tensor) -> torch.Tensor:
     return torch.argsort(relations, stable=True)
 
 
+class TypedTables(NamedTuple):
+    """A layer's inputs as a table for each node type, whose rows have not been projected yet.
+
+    A projection is linear, so it can be applied to the groups' sums, which are far fewer.
+    """
+
+    tables: list[torch.Tensor]  # An edge's index is a row of its source type's table.
+    projections: list[torch.Tensor | None]  # The last row of each is its bias.
+    sources: list[int]  # This is each relation's source type.
+
+    def sums(self, ops: Ops, groups: Groups, weights: torch.Tensor) -> torch.Tensor:
+        """Return each group's weighted sum of projected rows."""
+        sources = [*self.sources, *range(len(self.tables))]
+        first_groups = groups.indptr.new_tensor([0, *groups.sizes]).cumsum(0)
+        edge_counts = groups.indptr[first_groups].diff().tolist()
+        by_relation = [
+            groups.indptr.diff().split(groups.sizes),
+            groups.indices.split(edge_counts),
+            weights.split(edge_counts),
+        ]
+        found: dict[int, torch.Tensor] = {}
+        for number, (table, projection) in enumerate(zip(*self[:2], strict=True)):
+            own = [relation for relation, source in enumerate(sources) if source == number]
+            lengths, indices, factors = (
+                torch.cat([pieces[r] for r in own]) for pieces in by_relation
+            )
+            indptr = functional.pad(lengths.cumsum(0), (1, 0))
+            rows = ops.segment_sums(table, indptr, indices, factors)
+            if projection is not None:
+                totals = ops.segment_sums(rows.new_ones(1, 1), indptr, indices * 0, factors)
+                rows = torch.addmm(totals * projection[-1], rows, projection[:-1])
+            found |= dict(zip(own, rows.split([groups.sizes[r] for r in own]), strict=True))
+        return torch.cat([found[relation] for relation in range(len(sources))])
+
+
 class Shape(NamedTuple):
     in_width: int
     out_width: int
@@ -113,16 +148,21 @@ class RelationalLayer(torch.nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def coefficients(
-        self, ops: Ops, table: torch.Tensor, block: Block, groups: Groups, matrices: torch.Tensor
+        self, ops: Ops, table: Any, block: Block, groups: Groups, matrices: torch.Tensor
     ) -> list[torch.Tensor]:
         """Return, for each head, the factor of each of the groups' edges, without its weight."""
 
     def forward(
-        self, ops: Ops, table: torch.Tensor, block: Block, types: torch.Tensor, in_bfloat16: bool
+        self,
+        ops: Ops,
+        table: torch.Tensor | TypedTables,
+        block: Block,
+        types: torch.Tensor,
+        in_bfloat16: bool,
     ) -> torch.Tensor:
         """Return the outputs before their activation. `types` has each output node's type."""
         assert block.carried is not None
-        shape, matrices, carried = self._shape, self.matrices(), block.carried.to(table.dtype)
+        shape, matrices, carried = self._shape, self.matrices(), block.carried.to(self.bias.dtype)
         groups = Groups.of(block, types + shape.relations, len(matrices))
         weights = groups.sorted(carried[:, 1], carried.new_ones(len(types)))
         heads = self.coefficients(ops, table, block, groups, matrices)
@@ -132,13 +172,16 @@ class RelationalLayer(torch.nn.Module, abc.ABC):
             matrices = torch.cat([matrices, functional.pad(self.edge_weight, own)], 1)
         products = []
         for factors, columns in zip(heads, matrices.chunk(len(heads), 2), strict=True):
-            rows = ops.segment_sums(table, groups.indptr, groups.indices, factors * weights)
+            if isinstance(table, TypedTables):
+                rows = table.sums(ops, groups, factors * weights)
+            else:
+                rows = ops.segment_sums(table, groups.indptr, groups.indices, factors * weights)
             if self.edge_weight is not None:
                 edges = groups.indptr, groups.order, factors * weights
                 rows = torch.cat([rows, ops.segment_sums(features, *edges)], 1)
             if in_bfloat16:
                 rows, columns = rows.bfloat16(), columns.bfloat16()
-            products.append(SegmentProducts.apply(rows, columns, groups.sizes).to(table.dtype))
+            products.append(SegmentProducts.apply(rows, columns, groups.sizes).to(carried.dtype))
         bias = self.bias.index_select(0, types if len(self.bias) > 1 else types * 0)
         return bias.index_add(0, groups.dst, torch.cat(products, 1) if heads[1:] else products[0])
 
@@ -150,9 +193,9 @@ class MeanLayer(RelationalLayer):
         super().__init__(shape, stream, shape.in_width**-0.5, roots)
 
     def coefficients(
-        self, ops: Ops, table: torch.Tensor, block: Block, groups: Groups, matrices: torch.Tensor
+        self, ops: Ops, table: Any, block: Block, groups: Groups, matrices: torch.Tensor
     ) -> list[torch.Tensor]:
-        return [groups.per_edge(groups.indptr.diff().to(table.dtype).reciprocal_())]
+        return [groups.per_edge(groups.indptr.diff().to(matrices.dtype).reciprocal_())]
 
 
 class WeightedGcnLayer(RelationalLayer):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+import numpy as np
 import torch
 
 from hpctrain.graph.graph_types import Types
@@ -22,6 +23,8 @@ from hpctrain.graph.settings import GraphSettings
 from hpctrain.numerics import keyed
 from hpctrain.numerics.compiled import compile_once
 from hpctrain.workloads.neural import uniform
+
+_LARGEST_UNSCALED, _CHUNK_EDGES = 10, 1 << 20
 
 
 class RelationalNetwork(torch.nn.Module):
@@ -43,6 +46,7 @@ class RelationalNetwork(torch.nn.Module):
         common = inputs[0] if len(set(inputs)) == 1 else settings.num_hidden
         hidden = [settings.num_hidden] * (settings.num_layers - 1)
         self.widths, self.needs_degrees = [common, *hidden, out_width], settings.model == "gcn"
+        self.sums_first = settings.model != "rgat"  # Its first layer then takes `TypedTables`.
         self.projections = torch.nn.ParameterDict()
         for number, width in enumerate(inputs):
             if width != common:  # The last row is the bias.
@@ -63,6 +67,10 @@ class RelationalNetwork(torch.nn.Module):
 
         pairs = enumerate(itertools.pairwise(self.widths))
         self.layers = torch.nn.ModuleList(make_layer(n, Shape(*pair, *sizes)) for n, pair in pairs)
+        # These are saved with the weights, so another graph's edges are scaled in the same way.
+        self.edge_scaling: torch.Tensor
+        self.register_buffer("edge_scaling", _edge_scaling(shard, types, settings.model != "gcn"))
+        self._is_scaled = bool({"weights", "features"} & set(types.edge_data))
         self.to(shard.indices.device, shard.dtype)
         if isinstance(ops, NumbaOps):
             compile_once(shard.guard, lambda: self._warm_up(shard))
@@ -78,14 +86,17 @@ class RelationalNetwork(torch.nn.Module):
 
     def project(self, node_type: int, rows: torch.Tensor) -> torch.Tensor:
         """Return the first layer's inputs for the features or learnt rows of one type's nodes."""
-        if (weight := self.projections.get(str(node_type))) is None:
-            return rows
-        return torch.addmm(weight[-1], rows, weight[:-1])
+        weight = self.projection(node_type)
+        return rows if weight is None else torch.addmm(weight[-1], rows, weight[:-1])
+
+    def projection(self, node_type: int) -> torch.Tensor | None:
+        return self.projections.get(str(node_type))
 
     def forward(self, sampled: Neighbourhood, step: int) -> torch.Tensor:
-        h = sampled.inputs[0]
+        inputs = sampled.inputs
         for index, block in enumerate(sampled.blocks):
-            h = self.apply_layer(index, (h, h[:0]), block, step)
+            h = self.apply_layer(index, inputs, block, step)
+            inputs = h, h.detach()[:0]
         return h
 
     def apply_layer(
@@ -93,9 +104,38 @@ class RelationalNetwork(torch.nn.Module):
     ) -> torch.Tensor:
         """Return a layer's outputs. If `step` is given, apply the dropout of that training step."""
         settings, types = self._settings, torch.bucketize(block.dst_keys, self._starts, right=True)
+        if self._is_scaled and (carried := block.carried) is not None:
+            shift, scale = self.edge_scaling.index_select(1, carried[:, 0].long())
+            block = block._replace(carried=(carried - shift) / scale)
         h = self.layers[index](self._ops, inputs[0], block, types, settings.dtype == "bfloat16")
         if index == len(self.layers) - 1:
             return h
         rate = 0 if step is None else settings.dropout or 0
         dropout = Dropout.from_rate(rate, keyed.key(settings.seed, "dropout", step or 0, index))
         return self._ops.activate(h, block.dst_keys, dropout)
+
+
+def _edge_scaling(shard: Shard, types: Types, scales_weights: bool) -> torch.Tensor:
+    """Return a shift and a divisor for each relation and each column of `Block.carried`.
+
+    Collective. Large features are standardised. Large weights are divided by their root mean
+    square, which the relation's matrix could undo.
+    """
+    count, relations = len(types.relations), shard.own_edge_data("relations")
+    weights, features = shard.own_edge_data("weights"), shard.own_edge_data("features")
+    columns = [weights if scales_weights else None, *(() if features is None else features.T)]
+    sums = np.zeros((4, count, 1 + len(columns)))
+    for place, column in enumerate(columns, 1):
+        for start in range(0, len(column), _CHUNK_EDGES) if column is not None else ():
+            values = np.asarray(column)[start : start + _CHUNK_EDGES].astype(np.float64)
+            own = (
+                np.zeros(len(values), int)
+                if relations is None
+                else relations[start:][: len(values)]
+            )
+            terms = None, values, values**2, np.abs(values) > _LARGEST_UNSCALED
+            sums[:, :, place] += [np.bincount(own, term, count) for term in terms]
+    edges, totals, squares, large = shard.guard.allreduce(sums)
+    means = totals / edges.clip(1) * (np.arange(sums.shape[2]) > 1)
+    deviations = np.sqrt(np.maximum(squares / edges.clip(1) - means**2, 1e-12 * means**2))
+    return torch.from_numpy(np.stack([np.where(large, means, 0), np.where(large, deviations, 1)]))

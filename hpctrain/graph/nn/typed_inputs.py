@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from hpctrain.graph.graph_types import Types
 from hpctrain.graph.nn.learnt_rows import LearntRows
+from hpctrain.graph.nn.relational_layers import TypedTables
 from hpctrain.graph.nn.relational_model import RelationalNetwork
 from hpctrain.graph.ops.interface import Ops
-from hpctrain.graph.sampling import typed_rows
 from hpctrain.graph.sampling.node_rows import NodeRows
 from hpctrain.graph.sampling.sampler import Neighbourhood, NodeIdInputs
 from hpctrain.graph.sampling.shard import Shard
@@ -43,13 +44,23 @@ class TypedInputs(NodeIdInputs):
 
     def fetch(self, sampled: Neighbourhood) -> Neighbourhood:
         """Replace the ids that `locate` gave with their current rows."""
-        (first, *others), nodes = sampled.blocks, sampled.inputs[0]
-        rows, places = self._rows(nodes, self._shard.keys_of(nodes.cpu().numpy()))
+        (first, *others), nodes, types = sampled.blocks, sampled.inputs[0], self._types
+        keys = self._shard.keys_of(nodes.cpu().numpy())
+        by_type = ByType.of(self._shard, types.starts, nodes, keys)
+        inputs: Any
+        if self._model.sums_first:
+            tables, rows = self._tables(by_type, in_place=True)
+            projections = list(map(self._model.projection, range(len(tables))))
+            sources = [types.names.index(relation.src) for relation in types.relations]
+            inputs = TypedTables(tables, projections, sources)
+            places = torch.cat(rows).index_select(0, by_type.places)
+        else:
+            inputs, places = self._projected(by_type), by_type.places
         dst_index, indices = (
             places.index_select(0, ids) for ids in (first.dst_index, first.indices)
         )
         first = first._replace(dst_index=dst_index, indices=indices)
-        return Neighbourhood((rows, rows[:0]), [first, *others])
+        return Neighbourhood((inputs, nodes[:0]), [first, *others])
 
     @torch.no_grad()
     def as_features(self) -> NodeRows:
@@ -66,19 +77,34 @@ class TypedInputs(NodeIdInputs):
         )
         for start in range(0, shard.guard.allreduce(shard.count, "max"), step):
             chunk = slice(start, start + step)
-            rows, places = self._rows(nodes[chunk], shard.own_keys[chunk])
-            table[shard.own][chunk] = rows.index_select(0, places)
+            by_type = ByType.of(shard, self._types.starts, nodes[chunk], shard.own_keys[chunk])
+            table[shard.own][chunk] = self._projected(by_type).index_select(0, by_type.places)
         return NodeRows.from_table(shard, self._ops, table, shard.own, nodes)
 
-    def _rows(self, nodes: torch.Tensor, keys: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the nodes' rows, sorted by type, and the position of each node's."""
-        by_type = ByType.of(self._shard, self._types.starts, nodes, keys)
-        rows = typed_rows.gather(self._features, by_type)
+    def _projected(self, nodes: ByType) -> torch.Tensor:
+        tables, _ = self._tables(nodes, in_place=False)
+        return torch.cat([self._model.project(*pair) for pair in enumerate(tables)])
+
+    def _tables(
+        self, nodes: ByType, in_place: bool
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Return a table for each type, and the row of each of its nodes.
+
+        Unless `in_place` is true, a table has just those rows, in order.
+        """
+        lacking = [number for number, table in enumerate(self._features) if table is None]
+        learnt = {}
         if self._learnt:
-            lacking = [number for number, found in enumerate(rows) if found is None]
-            ids = [by_type.keys[number] - self._shifts[number] for number in lacking]
-            learnt = self._learnt.rows(torch.from_numpy(np.concatenate(ids))).to(nodes.device)
-            for number, own in zip(lacking, learnt.split(list(map(len, ids))), strict=True):
-                rows[number] = own
-        projected = [self._model.project(n, own) for n, own in enumerate(rows) if own is not None]
-        return torch.cat(projected), by_type.places
+            ids = [nodes.keys[number] - self._shifts[number] for number in lacking]
+            every = self._learnt.rows(torch.from_numpy(np.concatenate(ids))).to(nodes.places.device)
+            learnt = dict(zip(lacking, every.split(list(map(len, ids))), strict=True))
+        tables, rows = [], []
+        for number, (features, own) in enumerate(zip(self._features, nodes.nodes, strict=True)):
+            if found := features and in_place and features.in_place(own):
+                table, places = found
+            else:
+                table = features.gather(own) if features else learnt[number]
+                places = torch.arange(len(own), dtype=own.dtype, device=own.device)
+            tables.append(table)
+            rows.append(places)
+        return tables, rows

@@ -83,7 +83,7 @@ def build(
 
     graph = Graph(work, ranges, id_type(ranges.count), files["indices"])
     lists = {name: Graph(work, ranges, np.dtype(np.int32), files[name]) for name in layout}
-    sums, duplicates, loops, digest = np.zeros((len(relations), 3), np.uint64), 0, 0, 0
+    sums, duplicates, loops, digest = np.zeros((len(relations), 4), np.uint64), 0, 0, 0
     for bucket, first, count in ranges.own_buckets():
         work.progress(f"sorting the edges, {(first - ranges.first) / ranges.size:.0%} done")
         if (length := shuffle.length(bucket)) > workspace.BATCH_VALUES:
@@ -159,11 +159,14 @@ def _add_up(
     is_training: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Count each relation's edges. Sum the hashes of its training pairs, and of their reverses."""
+    """Add up each relation's edges, the hashes of its training pairs and of their reverses, and
+    its held-out edges.
+    """
     last = -1
     for edge in range(len(src)):
         source, target, number = np.uint64(src[edge]), np.uint64(dst[edge]), relation[edge]
         sums[number, 0] += np.uint64(1)
+        sums[number, 3] += np.uint64(not is_training[edge])
         is_repeat = (last >= 0 and src[last] == src[edge] and dst[last] == dst[edge]) and relation[
             last
         ] == number
@@ -177,14 +180,18 @@ def _entries(relations: Sequence[Relation], sums: list[list[int]]) -> list[dict[
     """Find each relation's twins by their edges, since a user's reverse may have any name."""
     numbers = {relation: number for number, relation in enumerate(relations)}
     by_hash: dict[int, list[int]] = {}
-    for number, (_, forward, _) in enumerate(sums):
+    for number, (_, forward, _, _) in enumerate(sums):
         if forward:
             by_hash.setdefault(forward, []).append(number)
     entries = []
-    for number, (relation, (edges, *hashes)) in enumerate(zip(relations, sums, strict=True)):
+    for number, (relation, (edges, *hashes, held_out)) in enumerate(
+        zip(relations, sums, strict=True)
+    ):
         twins = {(twin, back) for back in (False, True) for twin in by_hash.get(hashes[back], ())}
         twins.add((number, False))
         if relation.reversed() in numbers:
             twins.add((numbers[relation.reversed()], True))
-        entries.append(relation._asdict() | {"edges": edges, "twins": sorted(twins)})
+        entries.append(
+            relation._asdict() | {"edges": edges, "held_out": held_out, "twins": sorted(twins)}
+        )
     return entries

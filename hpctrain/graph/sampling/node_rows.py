@@ -105,6 +105,14 @@ class NodeRows:
         (table, _), block = self.locate(nodes, nodes[:0], nodes[:0], in_place=False)
         return table.index_select(0, block.dst_index)
 
+    def in_place(self, nodes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Return the table and the rows of `nodes`, if it has all rows as the model takes them."""
+        table = self.table
+        is_usable = (table.device, table.dtype) == (nodes.device, self.shard.dtype)
+        if len(self.shard.hosts) == 1 and is_usable and isinstance(table, torch.Tensor):
+            return table, self._rows_of(nodes)
+        return None
+
     def local_rows(self, nodes: torch.Tensor) -> torch.Tensor:
         """Return the rows of local `nodes`, on the model's device and in its type."""
         return self.read(self._rows_of(nodes))

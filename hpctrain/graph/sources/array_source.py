@@ -17,7 +17,11 @@ from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources import edge_columns
 from hpctrain.graph.sources.ids import NodeIds, show_id, whole_numbers
-from hpctrain.graph.sources.source import SPLIT_WORDS, Edges, Members, Source
+from hpctrain.graph.sources.source import Edges, Members, Source
+from hpctrain.graph.sources.split_columns import (
+    SPLIT_WORDS,
+    edge_splits,
+)
 from hpctrain.guard import Guard
 from hpctrain.tables import labels
 from hpctrain.tables.formats.array_tables import ArrayTable, to_arrow
@@ -99,6 +103,12 @@ class ArraySource(Source):
 
     def edge_data(self) -> tuple[set[str], int]:
         widths = (math.prod(array.shape[1:]) for _, array in self._carried.get("features", ()))
+        # In a whole graph, the masks that have no prefix are those of the nodes.
+        prefixes = ("edge_",) if self.requires_edge_columns else ("edge_", "")
+        for split, words in SPLIT_WORDS.items() if self.reads_splits else ():
+            masks = (self._named(f"{prefix}{word}_mask") for prefix in prefixes for word in words)
+            if mask := next(filter(None, masks), None):
+                self._carried[split] = [(split if split == "train" else edge_columns.MARKED, mask)]
         return {name for pairs in self._carried.values() for name, _ in pairs}, sum(widths)
 
     def survey(self, guard: Guard) -> None:
@@ -213,6 +223,8 @@ class ArraySource(Source):
                     for role, pairs in readers.items()
                     if pairs
                 }
+                if masks := {name: carried.pop(name) for name in SPLIT_WORDS if name in carried}:
+                    carried["splits"] = edge_splits(masks, len(span))
                 numbers = carried.pop("relations", None)
                 names = None if numbers is None else as_text(pa.array(numbers[:, 0]))
                 yield edges._replace(carried=carried, relations=names)
@@ -322,7 +334,7 @@ def _edge_rows(
     if width != 1 and role != "features":
         raise _wrong_shape(array, "(edges,)")
     rows = read(span.start, span.stop).reshape(len(span), width)
-    if role != "relations":
+    if role in edge_columns.FLAGS:
         edge_columns.require_finite(
             role, rows, lambda row, entry: f"{array.name}, edge {span[row]}: {rows[row, entry]}"
         )

@@ -19,7 +19,10 @@ from hpctrain.graph.sources import encoding
 from hpctrain.graph.sources.edge_columns import has_column
 from hpctrain.graph.sources.encoding import Encoding
 from hpctrain.graph.sources.ids import ID_NAMES, LABEL_NAMES, whole_numbers
-from hpctrain.graph.sources.source import SPLIT_WORDS
+from hpctrain.graph.sources.split_columns import (
+    SPLIT_NAMES,
+    mask_columns,
+)
 from hpctrain.guard import Guard
 from hpctrain.tables import values
 from hpctrain.tables.cells import Batch
@@ -92,19 +95,13 @@ class Columns:
 
     @functools.cached_property
     def masks(self) -> dict[str, int]:
-        found = {
-            split: self.table.guess(
-                form.format(word) for word in words for form in ("{}_mask", "is_{}", "{}")
-            )
-            for split, words in SPLIT_WORDS.items()
-        }
-        return {split: column for split, column in found.items() if column is not None}
+        return mask_columns(self.table)
 
     @functools.cached_property
     def split(self) -> int | None:
         if self.settings.split and self.role == "nodes":
             return self.table.column(self.settings.split, "--split")
-        return self.table.guess([self.settings.split] if self.settings.split else ["split", "set"])
+        return self.table.guess([self.settings.split] if self.settings.split else SPLIT_NAMES)
 
     @functools.cached_property
     def _spare(self) -> list[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
@@ -38,6 +38,29 @@ def end_columns(
         first += table.guess(("id", "edge_id", "index")) == first
     spare = [column for column in range(first, table.width) if column not in (src, dst, *taken)]
     return [spare.pop(0) if column is None else column for column in (src, dst)]
+
+
+def spellings(node_type: str) -> list[str]:
+    """Return the names that a column of one node type's ids may have."""
+    return [stem + end for stem in (node_type, node_type.removesuffix("s")) for end in ("", "_id")]
+
+
+def column_of_type(table: Table, node_type: str, other_type: str) -> int | None:
+    """Find the ids of a type by its name or, for users and items, by another word for those."""
+    groups = (group.split() for group in _USERS_AND_ITEMS)
+    own, other = (name.lower().removesuffix("s") for name in (node_type, other_type))
+    words = next((group for group in groups if own in group and other not in group), [])
+    return table.guess(name for word in (node_type, *words) for name in spellings(word))
+
+
+def require_own_type(where: str, header: str, node_type: str, types: Iterable[str]) -> None:
+    """Refuse a column of ids that is named for another type. Its numbers might fit by chance."""
+    named = [name for name in types if plain_name(header) in map(plain_name, spellings(name))]
+    if named and node_type not in named:
+        raise InputError(
+            f"{where} has its ids in the column {header!r}, but they should be of the type "
+            f"{node_type}, not {named[0]}.\nCheck the file. If they are, pass --id {header}."
+        )
 
 
 def user_and_item(table: Table) -> list[str]:

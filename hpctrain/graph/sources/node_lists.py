@@ -31,6 +31,7 @@ class Listed(NamedTuple):
     labels: labels.Labels | None
     members: dict[str, Members]
     notes: list[str]
+    id_columns: list[tuple[str, str]]  # Each has a file, and the name of its column of ids.
 
 
 class _List(NamedTuple):
@@ -38,6 +39,7 @@ class _List(NamedTuple):
     table: Table
     ids: pa.Array
     label_batches: list[Batch]
+    header: str = ""
 
 
 def read_lists(
@@ -77,7 +79,7 @@ def read_lists(
         rest[np.concatenate([rows for _, rows in members.values()])] = False
         members["train"] = "the other labelled nodes", np.flatnonzero(rest)
         notes.append("there is no --train, so all other labelled nodes are training nodes")
-    return Listed(ids, known, members, notes)
+    return Listed(ids, known, members, notes, [(one.table.name, one.header) for one in lists])
 
 
 def _open(path: Path, settings: SourceSettings, ids: NodeIds) -> Table:
@@ -89,8 +91,9 @@ def _open(path: Path, settings: SourceSettings, ids: NodeIds) -> Table:
         table = open_table(path, headless)
         if ids.find(table.sample.ids(0)[:1]).max(initial=-1) < 0:
             raise
-    is_node = table.names and ids.find(pa.array(table.names[:1]))[0] >= 0
-    return open_table(path, headless) if is_node and not table.names[0].isdigit() else table
+    if table.names and not table.names[0].isdigit() and ids.find(pa.array(table.names[:1]))[0] >= 0:
+        return open_table(path, headless)
+    return table
 
 
 def _read(
@@ -130,7 +133,13 @@ def _read(
         if places
     ]
     notes.append("; ".join([table.describe(), account(table.counts), *uses]))
-    return _List(split, table, pa.concat_arrays(cells), label_batches)
+    return _List(
+        split,
+        table,
+        pa.concat_arrays(cells),
+        label_batches,
+        table.names[column] if table.names else "",
+    )
 
 
 def _as_mask(table: Table, count: int) -> np.ndarray | None:

@@ -163,7 +163,7 @@ def read_edges(
             yield rows
         if (reader := edge_set.reader) is not source:
             reader.note_unused(0)
-            source.notes += reader.notes
+            source.add_notes_of(reader)
     if not guard.allreduce(kept):
         source.notes.append(f"warning: {source.name} has no edges, so no node has a neighbour.")
     source.note_unused(starts[-1])
@@ -228,7 +228,7 @@ def _column(name: str, width: int, edge_set: EdgeSet, edges: Edges) -> np.ndarra
     if name == "relations" and edges.relations is not None:
         places = pc.index_in(edges.relations, pa.array(list(numbers), pa.string()))
         return np.array(list(numbers.values()), np.int32)[as_numpy(places)][:, None]
-    if name in ("relations", "splits"):
+    if name in ("relations", "splits") and name not in (edges.carried or ()):
         value = edge_set.split if name == "splits" else next(iter(numbers.values()), 0)
         return np.full(shape, value, np.int32)
     if (rows := (edges.carried or {}).get(name)) is None:

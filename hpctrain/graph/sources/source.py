@@ -34,11 +34,6 @@ from hpctrain.tables.labels import Labels, lookalikes, require_classes
 from hpctrain.tables.table import Table, Turns, account, chained, listed
 from hpctrain.text import counted
 
-SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing"),
-}
 _SHARES = (0.6, 0.8)
 
 
@@ -76,6 +71,8 @@ class Source(abc.ABC):
     edges_have_ids = True  # If it is false, the edges name rows even if the nodes have ids.
     requires_edge_columns = True  # If it is false, the edges may lack what the flags name.
     has_splits = False  # It is true if some edges are given as validation or test edges.
+    reads_splits = False  # If it is true, the edges' own columns or masks may give their split.
+    is_held_out = False  # It is true for a source of validation or test edges.
     needs_edge_ids = False  # It is true if no file lists the nodes, so that the edges name them.
     edge_ids: Sequence[pa.Array] = ()  # These are then the ids of the sources and the destinations.
     labelled_type: int | None = None
@@ -96,6 +93,7 @@ class Source(abc.ABC):
         # These are a link split's own negatives, and the relations that its edges' numbers mean.
         self.negatives: dict[str, dict[str, np.ndarray]] = {}
         self.negative_relations: dict[str, list[Relation]] = {}
+        self.id_columns: list[tuple[str, str]] = []  # Each has a file, and the name of its ids.
         self._split_readers: list[tuple[int, Source]] = []
         self._label_task = None if settings.task == "link" else settings.task
 
@@ -117,7 +115,7 @@ class Source(abc.ABC):
 
     def add_split(self, split: int, reader: Source) -> None:
         """Add the training (1), validation (2) or test (3) edges that another source reads."""
-        reader.requires_edge_columns = split == 1
+        reader.requires_edge_columns, reader.is_held_out = split == 1, split > 1
         self._split_readers.append((split, reader))
         self.has_splits |= split > 1
         self.files += reader.files
@@ -128,6 +126,11 @@ class Source(abc.ABC):
         for split, reader in self._split_readers:
             reader.follow({"edges": self.schema.get("edges", ())})
             yield EdgeSet(reader, split, [reader.edges_have_ids] * 2)
+
+    def add_notes_of(self, part: Source) -> None:
+        """Take over the notes of a source that has read a part of this graph."""
+        unused = "unused arrays"
+        self.notes += [note.replace(unused, f"{unused} of {part.name}", 1) for note in part.notes]
 
     def of_type(self, name: str) -> Source:
         """Return the source that has the features of a node type."""
@@ -140,21 +143,29 @@ class Source(abc.ABC):
     def edge_layout(self) -> dict[str, int]:
         """Return the width of each column that the store's edges will have."""
         layout = {"relations": 1} if self.relations else {}
-        if requested := edge_columns.requested(self.settings):
-            found = [entry.reader.edge_data() for entry in self.edge_sets()]
-            for role, names in requested.items():
-                for name in set(names).difference(*(theirs for theirs, _ in found)):
-                    raise InputError(
-                        f"no edges of {self.name} have a column or an array {name!r}.\n"
-                        f"Give {edge_columns.FLAGS[role]} a name, or a position from 0."
-                    )
-                layout[role] = max(width for _, width in found) if role == "features" else 1
+        requested, sets = edge_columns.requested(self.settings), list(self.edge_sets())
+        may_mark = not self.has_splits and "times" not in requested
+        for entry in sets:
+            entry.reader.reads_splits = may_mark and bool(
+                self.relations or self.settings.task == "link"
+            )
+        found = [
+            entry.reader.edge_data() for entry in sets if requested or entry.reader.reads_splits
+        ]
+        present = set[str]().union(*(theirs for theirs, _ in found))
+        for role, names in requested.items():
+            for name in set(names) - present:
+                raise InputError(
+                    f"no edges of {self.name} have a column or an array {name!r}.\n"
+                    f"Give {edge_columns.FLAGS[role]} a name, or a position from 0."
+                )
+            layout[role] = max(width for _, width in found) if role == "features" else 1
         if self.has_splits and "times" in layout:
             raise InputError(
                 f"--edge-time would split the links of {self.name}, but their split is given.\n"
                 "Leave out either --edge-time or the split."
             )
-        return layout | ({"splits": 1} if self.has_splits else {})
+        return layout | ({"splits": 1} if self.has_splits or edge_columns.MARKED in present else {})
 
     def follow(self, trained: Mapping[str, Any]) -> None:
         """Find the columns by their names in the `schema` of a model's training graph."""
@@ -203,10 +214,11 @@ class Source(abc.ABC):
             paths = {name: [split_prefix(text)[1] for text in texts] for name, texts in given}
             self.notes += [f"unused: the split in {where}" for where in {*dict(members.values())}]
             count = ids.count
-            ids, labels, members, notes = read_lists(
+            ids, labels, members, notes, headers = read_lists(
                 paths, settings, ids, labels, self.needs_edge_ids
             )
             self.notes += notes
+            self.id_columns += headers
             if ids.count > count:
                 self.schema.pop("sources", None)
         split = np.zeros(ids.count, np.uint8)
@@ -283,7 +295,12 @@ class Source(abc.ABC):
         """Add a note for each table of edges, with the rows that all ranks read. Collective."""
         everyone = guard.internals.gather([counts for _, counts, _ in self._edge_accounts])
         for (table, _, uses), *counts in zip(self._edge_accounts, *everyone, strict=True):
-            self.notes.append("; ".join([table, account(sum(counts, Counter[Any]())), *uses]))
+            total = sum(counts, Counter[Any]())
+            self.notes.append("; ".join([table, account(total), *uses]))
+            name = table.rpartition(": ")[0]
+            self.notes += [
+                f"warning: {name}: {text}." for topic, text in total if topic == "warning"
+            ]
         self.forget_edges()
 
     def forget_edges(self) -> None:
@@ -309,6 +326,13 @@ class Source(abc.ABC):
         carried, named = self.edge_columns(table), self._relation_column(table)
         for batch in table.turns(mine):
             counts.update(() if batch is None else batch.counts)
+            if batch and (negative := carried.first_negative(batch, columns)):
+                if self.is_held_out:
+                    raise InputError(
+                        f"{negative}, but every row of this file counts as a real edge.\n"
+                        "Remove the negative rows, and score them with predict --pairs."
+                    )
+                counts["warning", "some rows are labelled negative, but all count as edges"] += 1
             if batch:
                 relations = None if named is None else _relation_names(batch, named)
                 ends, place = list(map(batch.ids, columns)), functools.partial(describe, batch)
@@ -324,7 +348,7 @@ class Source(abc.ABC):
         self._edge_accounts.append((table.describe(), counts, uses))
 
     def edge_columns(self, table: Table) -> EdgeColumns:
-        return EdgeColumns(table, self.settings, self.requires_edge_columns)
+        return EdgeColumns(table, self.settings, self.requires_edge_columns, self.reads_splits)
 
     def _relation_column(self, table: Table) -> int | None:
         return None

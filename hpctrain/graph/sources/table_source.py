@@ -19,11 +19,13 @@ from hpctrain.graph.sources.columns import Columns
 from hpctrain.graph.sources.edge_ids import ids_of_edges, search_edges
 from hpctrain.graph.sources.end_columns import is_guessed, name_two_kinds, user_and_item
 from hpctrain.graph.sources.ids import NodeIds
-from hpctrain.graph.sources.source import SPLIT_WORDS, Edges, Members, Source
-from hpctrain.graph.store import SPLITS
+from hpctrain.graph.sources.source import Edges, Members, Source
+from hpctrain.graph.sources.split_columns import (
+    splits_of,
+)
 from hpctrain.guard import Guard
 from hpctrain.tables import labels
-from hpctrain.tables.cells import Batch, as_numpy, is_text
+from hpctrain.tables.cells import Batch, is_text
 from hpctrain.tables.files import Files
 from hpctrain.tables.folder import as_one_table
 from hpctrain.tables.formats.array_tables import ArrayTable
@@ -31,9 +33,6 @@ from hpctrain.tables.formats.arrays import Sliced
 from hpctrain.tables.formats.opening import open_table
 from hpctrain.tables.formats.streams import AnyPath
 from hpctrain.tables.table import Table, Turns, chained
-from hpctrain.tables.values import NO_TEXT, blank
-
-_NO_SPLIT = ("none", "unlabeled", "unlabelled", "other", "-")
 
 
 class _Contents(NamedTuple):
@@ -202,6 +201,7 @@ class TableSource(Source):
             members |= {split: (where, rows[mask]) for split, mask in table.splits.items()}
             if columns.table.names and columns.id is not None:
                 self.schema.setdefault("ids", []).append(columns.table.names[columns.id])
+                self.id_columns.append((where, columns.table.names[columns.id]))
         if main is None:
             if labelled and labelled.columns.features:
                 title = labelled.columns.table.titles[labelled.columns.features[0]]
@@ -265,7 +265,7 @@ class TableSource(Source):
                 cells = [batch.columns[column] for column in columns.labels]
                 titles = [batch.titles[column] for column in columns.labels]
                 label_batches.append(Batch(cells, titles, batch.place, batch.notation))
-            for split, mask in _splits_of(batch, columns):
+            for split, mask in splits_of(batch, columns.split, columns.masks):
                 splits.setdefault(split, []).append(mask)
         found, where = None, table.name
         if label_batches:
@@ -312,18 +312,3 @@ def _ids_of(batch: Batch, column: int) -> pa.Array:
     if (row := pc.index(ids, "").as_py()) >= 0:
         raise InputError(f"{batch.place(row)} has no id.\nGive it one, or remove the row.")
     return ids
-
-
-def _splits_of(batch: Batch, columns: Columns) -> Iterator[tuple[str, np.ndarray]]:
-    if (column := columns.split) is not None:
-        words = pc.utf8_lower(blank(batch.verbatim(column), NO_TEXT)).fill_null("none")
-        masks = [as_numpy(pc.is_in(words, pa.array(usual))) for usual in SPLIT_WORDS.values()]
-        if not (fits := np.any(masks, 0) | as_numpy(pc.is_in(words, pa.array(_NO_SPLIT)))).all():
-            batch.refuse(int(fits.argmin()), column, "is no split", "Use train, val or test.")
-        yield from zip(SPLITS, masks, strict=True)
-        return
-    for split, column in columns.masks.items():
-        values = np.nan_to_num(batch.numbers(column))
-        if not (fits := np.isin(values, (0, 1))).all():
-            batch.refuse(int(fits.argmin()), column, "is not a truth value", "Use True or False.")
-        yield split, values == 1

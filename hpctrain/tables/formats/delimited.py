@@ -25,6 +25,7 @@ from hpctrain.text import counted
 
 _SAMPLE_BYTES, _SAMPLE_LINES = 1 << 18, 60  # The sample has at least as many of both.
 _TOTALS = r"(grand |sub-?)?(totals?|summe|sum|gesamt\w*):?"
+_COLONS = re.compile(rb"\d+::[^:\1\n]+::[^\1\n]+\n")
 _QUOTE_REMEDY = "Pass --quotes no if quotes are ordinary characters here"
 
 
@@ -43,7 +44,12 @@ class DelimitedTable(Table):
         self.form = dialect.describe()
 
     def _blocks(self) -> Iterator[bytes]:
+        mark, has_colons = self._given("delimiter"), None  # MovieLens separates cells with "::".
         for block in streams.text_blocks(self._path, self._given("encoding")):
+            if has_colons is None:
+                is_named = mark == "\1" and b"\1" not in block
+                has_colons = is_named if mark else bool(_COLONS.match(block))
+            block = block.replace(b"::", b"\1") if has_colons else block
             if self._given("quotes") == "backslash":
                 block = b"\\".join(part.replace(b'\\"', b'""') for part in block.split(b"\\\\"))
             yield block

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import NodeType, Relation, unknown_name
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources.edge_ids import search_edges
+from hpctrain.graph.sources.end_columns import require_own_type
 from hpctrain.graph.sources.ids import NodeIds, whole_numbers
 from hpctrain.graph.sources.prefixes import split_prefix
 from hpctrain.graph.sources.source import Edges, EdgeSet, Nodes, Source
@@ -23,6 +25,8 @@ from hpctrain.graph.sources.table_source import TableSource
 from hpctrain.guard import Guard
 from hpctrain.tables.table import Turns
 from hpctrain.tables.values import is_text
+
+_FEW_RELATIONS = 10
 
 
 class EdgeList(NamedTuple):
@@ -63,7 +67,7 @@ class TypedSource(Source):
         if any(not entry.relation.name for entry in lists):
             self.schema["triples"] = True
         for entry in lists:
-            entry.reader.requires_edge_columns = False
+            entry.reader.requires_edge_columns, entry.reader.is_held_out = False, entry.split > 1
         for part in (*self._types.values(), *(entry.reader for entry in lists)):
             self.files += part.files
 
@@ -95,6 +99,13 @@ class TypedSource(Source):
                 found = search_edges(guard, entry.reader, sides)
                 types = (entry.relation[2 * side] for side in sides)
                 self._ends += map(_End, types, found.ids, found.firsts)
+                tails = len(found.ids[-1]) if found.ids and guard.rank == 0 else math.inf
+                if len(found.relations) > max(tails, _FEW_RELATIONS):
+                    self.notes.append(
+                        f"warning: {entry.reader.name} has {len(found.relations):,} relations, but "
+                        f"only {tails:,} different tails.\nIf its last column holds the relations, "
+                        "give it the header head,tail,relation."
+                    )
                 relations |= {entry.relation._replace(name=name) for name in found.relations}
         self.relations = sorted(relations)
         if not relations:
@@ -149,13 +160,15 @@ class TypedSource(Source):
         self.notes += [f"unused: the labels of {name}" for name in labelled if name != target]
         for name, source in self._types.items():
             ids = nodes[name].ids
+            for where, header in source.id_columns if not self.settings.id else ():
+                require_own_type(where, header, name, self._types)
             has_text_ids = ids.values is not None and is_text(ids.values)
             self.node_types.append(NodeType(name, ids.count, source.width, has_text_ids))
             self.origins.append((ids.origin, ids.values is None))
             source.note_unused(ids.count)
             if not source.width:
                 source.warn_of_overlooked_features()
-            self.notes += source.notes
+            self.add_notes_of(source)
             self.schema.setdefault("types", {})[name] = source.schema
         ids = NodeIds.joined(self.name, [entry.ids for entry in nodes.values()])
         labels = None

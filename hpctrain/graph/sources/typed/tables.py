@@ -10,7 +10,7 @@ from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import Relation, relation_named, unknown_name
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources.edge_columns import has_column
-from hpctrain.graph.sources.end_columns import end_columns, is_guessed
+from hpctrain.graph.sources.end_columns import column_of_type, end_columns, is_guessed, spellings
 from hpctrain.graph.sources.prefixes import relation_of, split_prefix
 from hpctrain.graph.sources.source import Source
 from hpctrain.graph.sources.table_source import TableSource
@@ -33,8 +33,8 @@ class RelationTables(TableSource):
         self._relation = relation
 
     def _expected_names(self) -> list[str | None]:
-        spellings = (name for end in self._relation[::2] for name in _spellings(end))
-        return [*super()._expected_names(), *spellings]
+        names = (name for end in self._relation[::2] for name in spellings(end))
+        return [*super()._expected_names(), *names]
 
     def _end_columns(self, table: Table) -> list[int]:
         taken = self.edge_columns(table).taken
@@ -47,15 +47,11 @@ class RelationTables(TableSource):
         return columns
 
 
-def _spellings(node_type: str) -> list[str]:
-    return [stem + end for stem in (node_type, node_type.removesuffix("s")) for end in ("", "_id")]
-
-
 def settings_for_ends(table: Table, relation: Relation, settings: SourceSettings) -> SourceSettings:
     """Keep --src and --dst if the table has those columns, or else look for the types' names."""
     ends = []
-    for given, node_type in ((settings.src, relation.src), (settings.dst, relation.dst)):
-        named = table.guess(_spellings(node_type)) if relation.src != relation.dst else None
+    for given, types in ((settings.src, relation[::2]), (settings.dst, relation[::-2])):
+        named = column_of_type(table, *types) if relation.src != relation.dst else None
         own = None if named is None else str(named)
         ends.append(given if given and has_column(table, given) else own)
     return dataclasses.replace(settings, src=ends[0], dst=ends[1])
@@ -120,7 +116,7 @@ def node_tables(
     own = for_type(settings, **given)
     if has_other_labels:
         own = dataclasses.replace(own, task="link", label=())
-    return TableSource(f"the {node_type} nodes", [], tables, own, _spellings(node_type))
+    return TableSource(f"the {node_type} nodes", [], tables, own, spellings(node_type))
 
 
 def typed_source(
@@ -128,7 +124,7 @@ def typed_source(
 ) -> TypedSource:
     """Add the edges of --train, --valid and --test to a typed graph, if they are links."""
     relations = sorted({entry.relation for entry in lists if entry.relation.name})
-    has_triples, targets = any(entry.relation == TRIPLES for entry in lists), set()
+    has_triples = any(entry.relation == TRIPLES for entry in lists)
     given = {str(path) for entry in lists for path in entry.reader.files}
     for split, text in settings.link_splits():
         prefix, path = split_prefix(text)
@@ -148,11 +144,7 @@ def typed_source(
             *lists,
             EdgeList(relation, RelationTables(relation, _files(path), settings), split),
         ]
-        targets.add(str(relation))
-    source = TypedSource(name, settings, types, lists)
-    if targets:
-        source.schema["targets"] = sorted(targets)
-    return source
+    return TypedSource(name, settings, types, lists)
 
 
 def _files(path: Path) -> list[AnyPath]:

@@ -27,9 +27,9 @@ from hpctrain.tables.values import as_numpy, matches
 
 TRIPLES = Relation("entity", "", "entity")
 
-_HEADS = "head subject subj src source from h s src_id head_id source_id".split()
+_HEADS = "head subject subj src source from h s e1 src_id head_id source_id".split()
 RELATIONS = "relation rel predicate pred edge_type etype type r p relation_id relationship".split()
-_TAILS = "tail object obj dst target to t o dst_id tail_id target_id destination".split()
+_TAILS = "tail object obj dst target to t o e2 dst_id tail_id target_id destination".split()
 _FEWEST_ROWS_TO_DOUBT = 20
 
 _NODE = r"<[^<>\s]*>|_:\S*[^\s.]"
