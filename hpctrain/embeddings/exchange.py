@@ -89,6 +89,7 @@ def fetch_rows(
         responses.append((table.rows(places[repeats]), received))
 
     replies = _exchange(guard, responses, [sent for _, sent in requests])
+    del responses  # Each copy of a step's rows is large, so none outlives its use.
     for module, index, order, (rows, _) in zip(modules, indexes, orders, replies, strict=True):
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
@@ -119,23 +120,12 @@ def update_rows(guard: Guard, model: torch.nn.Module, weight: Any = 1) -> None:
     modules, weight = tables_of(model), own_weight(guard, weight)
     if not all(module._fetched for module in modules):
         raise RuntimeError("Call fetch_rows before each update_rows.")
-    gradients = [
-        module._fetched.rows.grad if module._fetched and weight else None for module in modules
-    ]
-    total, *users = guard.allreduce(
-        np.array([weight, *(gradient is not None for gradient in gradients)], float)
-    )
-    outgoing = []
-    for module, gradient in zip(modules, gradients, strict=True):
-        receipt, shape = module._receipt, module._table.shape
-        if gradient is None:
-            outgoing.append((np.empty((0, shape.dim), shape.dtype), 0 * receipt.sent))
-        else:
-            scaled = gradient.index_select(0, torch.from_numpy(receipt.order)).mul_(weight / total)
-            outgoing.append((scaled.numpy(), receipt.sent))
-    arrived = _exchange(guard, outgoing, None)
+    used = [bool(weight and one._fetched and one._fetched.rows.grad is not None) for one in modules]
+    total, *users = guard.allreduce(np.array([weight, *used], float))
+    shares = [weight / total if is_used else None for is_used in used]
+    arrived = _exchange(guard, list(map(_take_gradient, modules, shares)), None)
     for module, is_used, (rows, counts) in zip(modules, users, arrived, strict=True):
-        receipt, module._fetched = module._receipt, None
+        receipt = module._receipt
         repeats, places = receipt.repeats, receipt.places
         if len(rows) < len(repeats):  # Adam must not move the rows that have no gradient.
             kept, repeats = np.unique(repeats[np.repeat(counts > 0, receipt.received)], False, True)
@@ -148,6 +138,18 @@ def update_rows(guard: Guard, model: torch.nn.Module, weight: Any = 1) -> None:
 
 # This is a table's rows, and how many of them go to each rank or come from it.
 RankedRows = tuple[np.ndarray, np.ndarray]
+
+
+def _take_gradient(module: ShardedEmbedding, share: float | None) -> RankedRows:
+    """Return `share` of the fetched rows' gradient, sorted by owner, and let go of those rows."""
+    fetched, module._fetched = module._fetched, None
+    receipt, shape = module._receipt, module._table.shape
+    if share is None:
+        return np.empty((0, shape.dim), shape.dtype), 0 * receipt.sent
+    assert fetched and fetched.rows.grad is not None
+    scaled = fetched.rows.grad.index_select(0, torch.from_numpy(receipt.order)).mul_(share)
+    fetched.rows.grad = None
+    return scaled.numpy(), receipt.sent
 
 
 def _exchange(
