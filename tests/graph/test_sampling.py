@@ -170,5 +170,5 @@ def test_hidden_and_removed_edges_leave_the_other_edges_as_they_were(comm, share
     expected = np.r_[0, is_kept.cumsum()][offsets].tolist(), sources[is_kept].tolist()
     assert tuple(array.tolist() for array in shard.own_edges()) == expected
     lists = shard.to_ids(nodes), torch.from_numpy(offsets), shard.to_ids(sources)
-    found = HiddenEdges(shard, pairs[~is_kept]).remove(*lists)
+    *found, _ = HiddenEdges(shard, np.pad(pairs[~is_kept], ((0, 0), (0, 1)))).remove(*lists)
     assert tuple(tensor.tolist() for tensor in found) == expected
