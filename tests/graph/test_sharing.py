@@ -41,8 +41,9 @@ def test_a_host_holds_its_share_once_and_sends_no_row_to_itself(comm, shared, na
     graph = random_graph()
     with on_hosts(comm, names), Guard(comm) as guard:
         loaded = Graph(guard, write_store(guard, graph, shared / "store", part_method="random"))
-        shard, fetched, fetch = loaded._shard, [], loaded._features.fetch
-        loaded._features.fetch = lambda nodes: fetched.extend(nodes.tolist()) or fetch(nodes)
+        shard, (rows,) = loaded._view.shard, loaded._view.features
+        fetched, fetch = [], rows.fetch
+        rows.fetch = lambda nodes: fetched.extend(nodes.tolist()) or fetch(nodes)
         assert_rows_are_right(guard, graph, loaded)
         here = [rank for rank, host in enumerate(guard.hosts) if host == guard.hosts[guard.rank]]
         if guard.rank == here[0]:
@@ -107,7 +108,7 @@ def test_ranks_that_cannot_share_memory_warn_and_exchange_rows(comm, shared, mon
     with Guard(comm) as guard:
         loaded = Graph(guard, write_store(guard, graph, shared / "store"))
         assert_rows_are_right(guard, graph, loaded)
-    assert len(loaded._shard.hosts) == comm.size
+    assert len(loaded._view.shard.hosts) == comm.size
     (warning,) = comm.allreduce(said)
     assert "rank 1 cannot share memory" in warning and obstacle in warning
 
@@ -137,8 +138,8 @@ def test_features_on_a_network_file_system_are_not_mapped(comm, shared, monkeypa
         monkeypatch.setattr("hpctrain.graph.sampling.loading.say", said.append)
         loaded = Graph(guard, store, features_on_disk=True)
         assert_rows_are_right(guard, graph, loaded)
-    assert not isinstance(loaded._shard.features, DiskFeatures)
-    address, maps = loaded._shard.features.data_ptr(), Path("/proc/self/maps").read_text()
+    assert not isinstance(loaded._view.shard.features, DiskFeatures)
+    address, maps = loaded._view.shard.features.data_ptr(), Path("/proc/self/maps").read_text()
     spans = re.findall(r"(?m)^(\w+)-(\w+) .* /(?!memfd).* \(deleted\)$", maps)
     assert any(int(low, 16) <= address < int(high, 16) for low, high in spans) == has_disk
     assert str(shared) not in maps and len(comm.allreduce(said)) == (not has_disk)
