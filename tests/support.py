@@ -274,3 +274,13 @@ def write_table(comm, path, **columns):
         path.write_text("".join(",".join(map(str, row)).replace("nan", "") + "\n" for row in rows))
     comm is None or comm.barrier()
     return path
+
+
+def copy_at_first_checkpoint(comm, run, *names):
+    """Copy a finished run to folders beside it, as if it had stopped after its first checkpoint."""
+    for copy in map(run.with_name, names) if comm.rank == 0 else ():
+        shutil.copytree(run, copy)
+        (copy / "result.json").unlink()
+        for checkpoint in sorted(copy.glob("checkpoints/step-*"))[1:]:
+            shutil.rmtree(checkpoint)
+    comm.barrier()

@@ -7,7 +7,17 @@ import pandas as pd
 import pytest
 from graphs import assert_same_records, dense_outputs, on_hosts, random_graph, train
 from sklearn.metrics import roc_auc_score
-from support import ROOT, call, first_ranks, losses, read_json, records, train_with, write_table
+from support import (
+    ROOT,
+    call,
+    copy_at_first_checkpoint,
+    first_ranks,
+    losses,
+    read_json,
+    records,
+    train_with,
+    write_table,
+)
 
 from hpctrain import Guard, InputError, load_checkpoint
 from hpctrain.cli.flags import Parser, settings_from
@@ -160,13 +170,7 @@ def test_learnt_rows_resume_exactly_and_do_not_depend_on_the_rank_count(
     words = f"graph purchases.csv {flags} {SMALL} --global-batch-size {size} --keep 9".split()
     with on_hosts(comm):
         train_with(comm, shared / "unbroken", *words, "--num-epochs", 2, "--checkpoint-every", 3)
-        if comm.rank == 0:
-            for name in ("resumed", "moved"):
-                shutil.copytree("unbroken", name)
-                (shared / name / "result.json").unlink()
-                for checkpoint in sorted((shared / name).glob("checkpoints/step-*"))[1:]:
-                    shutil.rmtree(checkpoint)
-        comm.barrier()
+        copy_at_first_checkpoint(comm, shared / "unbroken", "resumed", "moved")
         train_with(comm, shared / "resumed", *words, "--num-epochs", 2)
     with first_ranks(comm, 1) as part:
         for name in ("moved", "alone") if part else ():

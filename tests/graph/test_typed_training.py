@@ -1,14 +1,22 @@
 """Models of typed graphs and of edges that carry values, compared with PyG and with one process."""
 
 import runpy
-import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from graphs import assert_same_records, on_hosts, random_graph
-from support import ROOT, call, first_ranks, losses, read_json, records, train_with
+from support import (
+    ROOT,
+    call,
+    copy_at_first_checkpoint,
+    first_ranks,
+    losses,
+    read_json,
+    records,
+    train_with,
+)
 from typed_graphs import RELATIONS, SIZES, WRITES, academic_graph
 
 from hpctrain import Guard, InputError
@@ -121,13 +129,7 @@ def test_typed_runs_resume_exactly_and_depend_on_neither_ranks_nor_kernels(comm,
     size = 10 if "--task" not in flags else 25 if "--target" in flags else 55
     flags += f" --global-batch-size {size} --keep 9 --num-epochs 2"
     train(comm, shared / "unbroken", f"{flags} --checkpoint-every 2")
-    if comm.rank == 0:
-        for name in ("resumed", "moved"):
-            shutil.copytree("unbroken", name)
-            (shared / name / "result.json").unlink()
-            for checkpoint in sorted((shared / name).glob("checkpoints/step-*"))[1:]:
-                shutil.rmtree(checkpoint)
-    comm.barrier()
+    copy_at_first_checkpoint(comm, shared / "unbroken", "resumed", "moved")
     train(comm, shared / "resumed", flags)
     with first_ranks(comm, 1) as part:
         for name, more in {"moved": "", "alone": " --kernels torch"}.items() if part else ():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import itertools
 
 import torch
@@ -18,7 +19,34 @@ from hpctrain.numerics.compiled import compile_once
 TITLES = {"sage": "GraphSAGE", "gcn": "GCN", "gat": "GAT", "rgcn": "R-GCN", "rgat": "R-GAT"}
 
 
-class Network(torch.nn.Module):
+class LayerStack(torch.nn.Module, abc.ABC):
+    """The base of the built-in graph models, which apply one layer to each block."""
+
+    layers: torch.nn.ModuleList
+    _settings: GraphSettings
+
+    def forward(self, sampled: Neighbourhood, step: int) -> torch.Tensor:
+        inputs = sampled.inputs
+        for index, block in enumerate(sampled.blocks):
+            h = self.apply_layer(index, inputs, block, step)
+            inputs = h, h.detach()[:0]
+        return h
+
+    @abc.abstractmethod
+    def apply_layer(
+        self, index: int, inputs: Inputs, block: Block, step: int | None = None
+    ) -> torch.Tensor:
+        """Return a layer's outputs. If `step` is given, apply the dropout of that training step."""
+
+    def _dropout(self, index: int, step: int | None) -> Dropout | None:
+        """Return None for the last layer, which has no activation either."""
+        if index == len(self.layers) - 1:
+            return None
+        rate = 0 if step is None else self._settings.dropout or 0
+        return Dropout.from_rate(rate, keyed.key(self._settings.seed, "dropout", step or 0, index))
+
+
+class Network(LayerStack):
     """The built-in graph model."""
 
     def __init__(self, shard: Shard, ops: Ops, settings: GraphSettings, out_width: int) -> None:
@@ -56,22 +84,12 @@ class Network(torch.nn.Module):
         self(Neighbourhood((table, table[:0]), blocks), 0).sum().backward()
         self.zero_grad()
 
-    def forward(self, sampled: Neighbourhood, step: int) -> torch.Tensor:
-        inputs = sampled.inputs
-        for index, block in enumerate(sampled.blocks):
-            h = self.apply_layer(index, inputs, block, step)
-            inputs = h, h.detach()[:0]
-        return h
-
     def apply_layer(
         self, index: int, inputs: Inputs, block: Block, step: int | None = None
     ) -> torch.Tensor:
-        """Return a layer's outputs. If `step` is given, apply the dropout of that training step."""
         layer, settings = self.layers[index], self._settings
         assert isinstance(layer, Layer)
-        rate = 0 if step is None else settings.dropout or 0
-        dropout = Dropout.from_rate(rate, keyed.key(settings.seed, "dropout", step or 0, index))
-        hidden = None if index == len(self.layers) - 1 else dropout
+        hidden = self._dropout(index, step)
         operands = layer.aggregation(block), layer.weight, layer.bias
         return self._ops.layer(inputs, block, *operands, hidden, settings.dtype == "bfloat16")
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hpctrain.graph.graph_types import Types
+from hpctrain.graph.nn.model import LayerStack
 from hpctrain.graph.nn.relational_layers import (
     AttentionLayer,
     MeanLayer,
@@ -15,7 +16,7 @@ from hpctrain.graph.nn.relational_layers import (
     Shape,
     WeightedGcnLayer,
 )
-from hpctrain.graph.ops.interface import Block, Dropout, Inputs, Ops
+from hpctrain.graph.ops.interface import Block, Inputs, Ops
 from hpctrain.graph.ops.numba_ops import NumbaOps
 from hpctrain.graph.sampling.sampler import Neighbourhood
 from hpctrain.graph.sampling.shard import Shard
@@ -27,7 +28,7 @@ from hpctrain.workloads.neural import uniform
 _LARGEST_UNSCALED, _CHUNK_EDGES = 10, 1 << 20
 
 
-class RelationalNetwork(torch.nn.Module):
+class RelationalNetwork(LayerStack):
     """The built-in model on such a graph.
 
     If the node types' rows differ in width, a linear layer brings each to the hidden width.
@@ -92,27 +93,16 @@ class RelationalNetwork(torch.nn.Module):
     def projection(self, node_type: int) -> torch.Tensor | None:
         return self.projections.get(str(node_type))
 
-    def forward(self, sampled: Neighbourhood, step: int) -> torch.Tensor:
-        inputs = sampled.inputs
-        for index, block in enumerate(sampled.blocks):
-            h = self.apply_layer(index, inputs, block, step)
-            inputs = h, h.detach()[:0]
-        return h
-
     def apply_layer(
         self, index: int, inputs: Inputs, block: Block, step: int | None = None
     ) -> torch.Tensor:
-        """Return a layer's outputs. If `step` is given, apply the dropout of that training step."""
         settings, types = self._settings, torch.bucketize(block.dst_keys, self._starts, right=True)
         if self._is_scaled and (carried := block.carried) is not None:
             shift, scale = self.edge_scaling.index_select(1, carried[:, 0].long())
             block = block._replace(carried=(carried - shift) / scale)
         h = self.layers[index](self._ops, inputs[0], block, types, settings.dtype == "bfloat16")
-        if index == len(self.layers) - 1:
-            return h
-        rate = 0 if step is None else settings.dropout or 0
-        dropout = Dropout.from_rate(rate, keyed.key(settings.seed, "dropout", step or 0, index))
-        return self._ops.activate(h, block.dst_keys, dropout)
+        dropout = self._dropout(index, step)
+        return h if dropout is None else self._ops.activate(h, block.dst_keys, dropout)
 
 
 def _edge_scaling(shard: Shard, types: Types, scales_weights: bool) -> torch.Tensor:

@@ -65,7 +65,8 @@ def read_typed_features(
     for file, rows, _ in store.pieces(first, stop):
         is_own = store.types.of_keys(file["source_ids"][: rows.stop]) == node_type
         before, count = int(is_own[: rows.start].sum()), int(is_own[rows].sum())
-        _read_rows(store, file[name], before, out[done : (done := done + count)])
+        _read_rows(store, file[name], before, out[done : done + count])
+        done += count
 
 
 def _read_rows(store: Store, dataset: Any, first: int, out: torch.Tensor) -> None:
