@@ -67,6 +67,10 @@ class Job:
 
     def __init__(self, command, cwd=None, **environment):
         self._out, self._err = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
+        # A killed mpirun leaves files that are named for its process id. A later mpirun that gets
+        # the same id refuses to start, so each job has a folder of its own for them.
+        self._mpirun_files = tempfile.TemporaryDirectory(prefix="job-", ignore_cleanup_errors=True)
+        environment["PRTE_MCA_prte_tmpdir_base"] = self._mpirun_files.name
         self.process = subprocess.Popen(
             list(map(str, command)),
             cwd=cwd,
@@ -85,6 +89,7 @@ class Job:
             self.kill_all()
         self._out.close()
         self._err.close()
+        self._mpirun_files.cleanup()
 
     def kill_all(self):
         family = psutil.Process(self.process.pid).children(recursive=True)
