@@ -1,4 +1,7 @@
 import functools
+import gc
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -154,3 +157,19 @@ def test_a_bad_argument_is_refused_before_anything_is_sent(guard):
     with pytest.raises(ValueError, match="root is 9"):
         guard.broadcast(1, root=9)
     assert guard.allreduce(1) == guard.size
+
+
+def test_a_wait_does_not_keep_the_callers_variables_alive(guard, monkeypatch):
+    monkeypatch.setattr("hpctrain.guard.torch_watch.local._SAMPLE_SECONDS", 0)
+
+    def step():
+        activations = torch.zeros(1)
+        time.sleep(0.3 * (guard.rank == 1))  # The waiting ranks sample their own stacks.
+        guard.barrier()
+        return weakref.ref(activations)
+
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()

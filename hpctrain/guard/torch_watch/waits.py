@@ -39,7 +39,7 @@ class ThreadSampler:
 
     def has_moved(self) -> bool:
         """Return whether the thread has run since the last call. Retrying a setup is not moving."""
-        frame = sites.current_frames().get(self.thread)
+        frame = sites.frame_of(self.thread)
         if frame is None:
             return True
         before = self._point, self._cpu_seconds
@@ -55,7 +55,7 @@ class ThreadSampler:
 
     def wait(self) -> Wait | None:
         """Return the call that the thread is in. Call it only if the thread has not moved."""
-        frame = sites.current_frames().get(self.thread)
+        frame = sites.frame_of(self.thread)
         if frame is None:
             return None
         frames = _frames_in_torch(frame)
@@ -73,9 +73,8 @@ class ThreadSampler:
 
     def is_alone(self) -> bool:
         """Return whether no other thread of the program could make the call that others need."""
-        frames = sites.current_frames()
         for thread in threading.enumerate():
-            if thread.ident != self.thread and (frame := frames.get(thread.ident or 0)):
+            if thread.ident != self.thread and (frame := sites.frame_of(thread.ident)):
                 paths = (outer.f_code.co_filename for outer, _ in traceback.walk_stack(frame))
                 if not thread.daemon or sites.Owner.USER in map(sites.owner_of, paths):
                     return False

@@ -6,6 +6,7 @@ import gc
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -82,9 +83,15 @@ def site_among(lines: Iterable[tuple[str, int]], with_library: bool = False) -> 
     return in_library or in_hpctrain
 
 
-def current_frames() -> dict[int, FrameType]:
-    """Return the innermost frame of each thread."""
-    return without_collecting(sys._current_frames)
+def frame_of(thread: int | None) -> FrameType | None:
+    """Return a thread's innermost frame. For this thread, return that of the caller's caller.
+
+    A function that held its own frame would be in a reference cycle. All its callers' variables,
+    such as a step's tensors, would then stay in memory until the next garbage collection.
+    """
+    if thread == threading.get_ident():
+        return sys._getframe(2)
+    return without_collecting(sys._current_frames).get(thread)
 
 
 def handled_by(thread: int) -> str:
@@ -118,7 +125,7 @@ def without_collecting(function: Callable[..., dict[Any, Any]], *args: Any) -> d
 
 def of_thread(thread: int) -> tuple[str, str]:
     """Return the site and the formatted stack of a thread."""
-    frame = current_frames().get(thread)
+    frame = frame_of(thread)
     if frame is None:
         return "", ""
     frames = list(traceback.walk_stack(frame))
