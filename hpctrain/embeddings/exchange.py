@@ -19,7 +19,6 @@ from hpctrain.training.gradients import own_weight
 
 
 class _Receipt(NamedTuple):
-    order: np.ndarray  # It sorts this rank's distinct ids by owner.
     sent: np.ndarray  # This is the number of ids sent to each rank.
     received: np.ndarray  # This is the number of ids received from each rank.
     repeats: np.ndarray  # For each received id, this is its index in `places`.
@@ -75,9 +74,7 @@ def fetch_rows(
 
     responses = []
     arrived = _exchange(guard, requests, None)
-    for module, order, (_, sent), (asked, received) in zip(
-        modules, orders, requests, arrived, strict=True
-    ):
+    for module, (_, sent), (asked, received) in zip(modules, requests, arrived, strict=True):
         table, index = module._table, Index(len(asked))
         repeats = index.add(np.ascontiguousarray(asked[:, 0]))
         counts = None
@@ -85,23 +82,41 @@ def fetch_rows(
             table.afford = functools.partial(memory.afford, guard, table)
             counts = np.bincount(repeats, asked[:, 1], index.count).astype(np.int64)
         places = table.places(index.ids[: index.count], counts)
-        module._receipt = _Receipt(order, sent, received, repeats, places)
+        module._receipt = _Receipt(sent, received, repeats, places)
         responses.append((table.rows(places[repeats]), received))
 
     replies = _exchange(guard, responses, [sent for _, sent in requests])
-    del responses  # Each copy of a step's rows is large, so none outlives its use.
     for module, index, order, (rows, _) in zip(modules, indexes, orders, replies, strict=True):
-        back = np.empty_like(order)
-        back[order] = np.arange(len(order))
-        in_order = torch.from_numpy(rows).index_select(0, torch.from_numpy(back))
-        module._fetched = Fetched(index, in_order.requires_grad_())
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        module._fetched = Fetched(index, places, torch.from_numpy(rows).requires_grad_())
 
 
-def distinct_rows(guard: Guard, module: ShardedEmbedding, ids: torch.Tensor) -> torch.Tensor:
-    """Fetch and return the rows of ids that are all different. It saves a copy. Collective."""
+def distinct_rows(
+    guard: Guard, module: ShardedEmbedding, ids: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Fetch the rows of ids that are all different. Return them, and each id's place. Collective.
+
+    The module keeps only the rows' gradient, so the rows are freed as soon as the caller is done.
+    """
     fetch_rows(guard, module, {module: ids})
-    assert module._fetched and len(module._fetched.rows) == len(ids)
-    return module._fetched.rows
+    fetched = module._fetched
+    assert fetched and len(fetched.rows) == len(ids)
+    stand_in = fetched.rows.new_empty(()).expand_as(fetched.rows).requires_grad_()
+    module._fetched = fetched._replace(rows=stand_in)
+    return _PassGradient.apply(stand_in, fetched.rows.detach()), torch.from_numpy(fetched.places)
+
+
+class _PassGradient(torch.autograd.Function):
+    """Returns `rows`, and gives their gradient to `stand_in`."""
+
+    @staticmethod
+    def forward(context: Any, stand_in: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        return rows.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradients[0], None
 
 
 def update_rows(guard: Guard, model: torch.nn.Module, weight: Any = 1) -> None:
@@ -147,8 +162,7 @@ def _take_gradient(module: ShardedEmbedding, share: float | None) -> RankedRows:
     if share is None:
         return np.empty((0, shape.dim), shape.dtype), 0 * receipt.sent
     assert fetched and fetched.rows.grad is not None
-    scaled = fetched.rows.grad.index_select(0, torch.from_numpy(receipt.order)).mul_(share)
-    fetched.rows.grad = None
+    scaled, fetched.rows.grad = fetched.rows.grad.mul_(share), None
     return scaled.numpy(), receipt.sent
 
 

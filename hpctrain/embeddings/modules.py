@@ -17,7 +17,8 @@ from hpctrain.numerics import keyed
 
 class Fetched(NamedTuple):
     asked: Index  # These are the ids that this rank asked for.
-    rows: torch.Tensor  # These are their rows, in the same order.
+    places: np.ndarray  # This is the place of each of them in `rows`.
+    rows: torch.Tensor  # These are sorted by owner, as they arrived.
 
 
 class _Rows(torch.autograd.Function):
@@ -96,7 +97,7 @@ class ShardedEmbedding(torch.nn.Module):
                 "These ids have not been fetched. Before each forward pass, every rank calls "
                 "hpctrain.sparse.fetch_rows(run, model, {table: ids})."
             )
-        return fetched.rows.to(ids.device), torch.from_numpy(places).to(ids.device)
+        return fetched.rows.to(ids.device), torch.from_numpy(fetched.places[places]).to(ids.device)
 
     def _row_ids(self, ids: torch.Tensor) -> np.ndarray:
         if ids.is_floating_point():

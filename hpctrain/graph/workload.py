@@ -140,12 +140,13 @@ class GraphWorkload(NeuralWorkload):
             self._prefetched[step] = self._prepare(run, batch[0], step)
         minibatch, sampled = self._prefetched.pop(step)
         with run.internals.phase("sample and fetch"):
-            sampled = self._assembly.with_inputs(sampled)
+            filled = self._assembly.with_inputs(sampled)
         self._optimizer.zero_grad()
         loss, count = None, minibatch.samples
         if count:
             with run.internals.phase("model"):
-                loss = minibatch.loss(self.model(sampled, step))
+                loss = minibatch.loss(self.model(filled, step))
+                del filled  # The backward pass does not need the fetched rows.
                 loss.backward()
         # Sample the next steps while the GPU, or a slower rank, is still busy with this step.
         with self._side_stream.working():

@@ -7,16 +7,16 @@ import torch
 
 from hpctrain.embeddings.exchange import distinct_rows, require_memory_for, update_rows
 from hpctrain.embeddings.modules import ShardedEmbedding
-from hpctrain.graph.ops.interface import Block, Inputs, Ops
+from hpctrain.graph.ops.interface import Ops
 from hpctrain.graph.sampling.node_rows import NodeRows
-from hpctrain.graph.sampling.sampler import Neighbourhood
+from hpctrain.graph.sampling.sampler import Neighbourhood, NodeIdInputs
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.graph.settings import GraphSettings
 
 _CHUNK_VALUES = 1 << 22
 
 
-class LearntRows:
+class LearntRows(NodeIdInputs):
     """A sharded table that has a row for each of `count` nodes, in the source's order.
 
     A sampler takes it in place of the features. The methods are collective.
@@ -24,7 +24,8 @@ class LearntRows:
 
     def __init__(self, shard: Shard, ops: Ops, settings: GraphSettings, count: int) -> None:
         assert settings.embedding_dim is not None
-        self._shard, self._ops = shard, ops
+        super().__init__(ops)
+        self._shard = shard
         self.table = ShardedEmbedding(
             settings.embedding_dim,
             rows=count,
@@ -35,21 +36,13 @@ class LearntRows:
         )
         require_memory_for(shard.guard, self.table)
 
-    def locate(
-        self, nodes: torch.Tensor, indptr: torch.Tensor, neighbours: torch.Tensor, in_place: bool
-    ) -> tuple[Inputs, Block]:
-        """Like `NodeRows.locate`, but the inputs are only the rows' ids until `fetch` is called.
+    def fetch(self, sampled: Neighbourhood) -> Neighbourhood:
+        """Replace the ids that `locate` gave with their current rows.
 
         A step may be sampled in advance, and its rows must have the updates of the steps before it.
         """
-        used, dst_index, indices = self._ops.relabel(nodes, neighbours)
-        ids = torch.from_numpy(self._shard.keys_of(used.cpu().numpy()))
-        return (ids, ids[:0]), Block(dst_index, indptr, indices, nodes)
-
-    def fetch(self, sampled: Neighbourhood) -> Neighbourhood:
-        """Replace the ids that `locate` gave with their current rows."""
-        rows = self.rows(sampled.inputs[0]).to(self._shard.indices.device)
-        return sampled._replace(inputs=(rows, rows.detach()[:0]))
+        rows, places = self.rows(self._shard.keys_of(sampled.inputs[0].cpu().numpy()))
+        return sampled.on((rows, rows.detach()[:0]), places)
 
     def update(self, weight: int) -> None:
         """Apply the gradients of the fetched rows. `weight` is this rank's number of samples."""
@@ -61,12 +54,15 @@ class LearntRows:
         shard, step = self._shard, max(1, _CHUNK_VALUES // self.table.dim)
         rows = torch.empty(shard.count, self.table.dim, dtype=shard.dtype)
         for start in range(0, shard.guard.allreduce(shard.count, "max"), step):
-            rows[start : start + step] = self.rows(
-                torch.tensor(shard.own_keys[start : start + step])
-            )
+            found, places = self.rows(shard.own_keys[start : start + step])
+            rows[start : start + step] = found.index_select(0, places)
         nodes = torch.from_numpy(np.arange(shard.first, shard.first + shard.count))
         return NodeRows.from_own(shard, self._ops, rows, nodes.to(shard.indices))
 
-    def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        """Return distinct ids' rows. `update` applies the gradients of the last call's."""
-        return distinct_rows(self._shard.guard, self.table, ids)
+    def rows(self, ids: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the rows of distinct ids, and each id's place among them.
+
+        `update` applies the gradients of the last call's rows.
+        """
+        rows, places = distinct_rows(self._shard.guard, self.table, torch.tensor(ids))
+        return rows.to(self._shard.indices.device), places.to(self._shard.indices)

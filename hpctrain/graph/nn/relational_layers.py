@@ -7,6 +7,7 @@ multiplies each sum by its relation's matrix, and adds the products of each outp
 from __future__ import annotations
 
 import abc
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torch.nn import functional
 
 from hpctrain.graph.ops.interface import NEGATIVE_SLOPE, Block, Ops
-from hpctrain.graph.ops.segments import SegmentProducts
+from hpctrain.graph.ops.segments import AddProducts
 from hpctrain.numerics import keyed
 from hpctrain.workloads.neural import uniform
 
@@ -71,39 +72,50 @@ def _stable_order(relations: torch.Tensor) -> torch.Tensor:
     return torch.argsort(relations, stable=True)
 
 
+class Term(NamedTuple):
+    """Some groups, each with one or more rows to multiply by a matrix of its relation."""
+
+    dst: torch.Tensor
+    sizes: list[int]
+    operands: list[torch.Tensor]  # These are rows and their matrices, in turn.
+
+
 class TypedTables(NamedTuple):
     """A layer's inputs as a table for each node type, whose rows have not been projected yet.
 
-    A projection is linear, so it can be applied to the groups' sums, which are far fewer.
+    A projection is linear, so it is applied to the relations' matrices instead of to the rows.
     """
 
     tables: list[torch.Tensor]  # An edge's index is a row of its source type's table.
     projections: list[torch.Tensor | None]  # The last row of each is its bias.
     sources: list[int]  # This is each relation's source type.
 
-    def sums(self, ops: Ops, groups: Groups, weights: torch.Tensor) -> torch.Tensor:
-        """Return each group's weighted sum of projected rows."""
+    def terms(
+        self, ops: Ops, groups: Groups, weights: torch.Tensor, matrices: torch.Tensor
+    ) -> Iterator[Term]:
+        """Yield a term for each table. Types may share a table."""
         sources = [*self.sources, *range(len(self.tables))]
         first_groups = groups.indptr.new_tensor([0, *groups.sizes]).cumsum(0)
         edge_counts = groups.indptr[first_groups].diff().tolist()
         by_relation = [
+            groups.dst.split(groups.sizes),
             groups.indptr.diff().split(groups.sizes),
             groups.indices.split(edge_counts),
             weights.split(edge_counts),
         ]
-        found: dict[int, torch.Tensor] = {}
-        for number, (table, projection) in enumerate(zip(*self[:2], strict=True)):
-            own = [relation for relation, source in enumerate(sources) if source == number]
-            lengths, indices, factors = (
+        for table in dict.fromkeys(self.tables):
+            own = [r for r, source in enumerate(sources) if self.tables[source] is table]
+            dst, lengths, indices, factors = (
                 torch.cat([pieces[r] for r in own]) for pieces in by_relation
             )
             indptr = functional.pad(lengths.cumsum(0), (1, 0))
-            rows = ops.segment_sums(table, indptr, indices, factors)
-            if projection is not None:
-                totals = ops.segment_sums(rows.new_ones(1, 1), indptr, indices * 0, factors)
-                rows = torch.addmm(totals * projection[-1], rows, projection[:-1])
-            found |= dict(zip(own, rows.split([groups.sizes[r] for r in own]), strict=True))
-        return torch.cat([found[relation] for relation in range(len(sources))])
+            operands = [ops.segment_sums(table, indptr, indices, factors), matrices[own]]
+            projections = [p for r in own if (p := self.projections[sources[r]]) is not None]
+            if projections:
+                folded = torch.stack(projections) @ operands.pop()
+                totals = ops.segment_sums(table.new_ones(1, 1), indptr, indices * 0, factors)
+                operands += folded[:, :-1], totals, folded[:, -1:]
+            yield Term(dst, [groups.sizes[r] for r in own], operands)
 
 
 class Shape(NamedTuple):
@@ -166,24 +178,26 @@ class RelationalLayer(torch.nn.Module, abc.ABC):
         groups = Groups.of(block, types + shape.relations, len(matrices))
         weights = groups.sorted(carried[:, 1], carried.new_ones(len(types)))
         heads = self.coefficients(ops, table, block, groups, matrices)
-        if self.edge_weight is not None:
-            features = functional.pad(carried[:, 2:], (0, 0, 0, len(types)))
-            own = (0, 0, 0, 0, 0, shape.node_types)
-            matrices = torch.cat([matrices, functional.pad(self.edge_weight, own)], 1)
-        products = []
-        for factors, columns in zip(heads, matrices.chunk(len(heads), 2), strict=True):
+        features, outputs = functional.pad(carried[:, 2:], (0, 0, 0, len(types))), []
+        for head, factors in enumerate(heads):
+            factors, columns = factors * weights, matrices.chunk(len(heads), 2)[head]
             if isinstance(table, TypedTables):
-                rows = table.sums(ops, groups, factors * weights)
+                terms = list(table.terms(ops, groups, factors, columns))
             else:
-                rows = ops.segment_sums(table, groups.indptr, groups.indices, factors * weights)
+                rows = ops.segment_sums(table, groups.indptr, groups.indices, factors)
+                terms = [Term(groups.dst, groups.sizes, [rows, columns])]
             if self.edge_weight is not None:
-                edges = groups.indptr, groups.order, factors * weights
-                rows = torch.cat([rows, ops.segment_sums(features, *edges)], 1)
-            if in_bfloat16:
-                rows, columns = rows.bfloat16(), columns.bfloat16()
-            products.append(SegmentProducts.apply(rows, columns, groups.sizes).to(carried.dtype))
-        bias = self.bias.index_select(0, types if len(self.bias) > 1 else types * 0)
-        return bias.index_add(0, groups.dst, torch.cat(products, 1) if heads[1:] else products[0])
+                rows = ops.segment_sums(features, groups.indptr, groups.order, factors)
+                columns = functional.pad(self.edge_weight, (0, 0, 0, 0, 0, shape.node_types))
+                operands = [rows, columns.chunk(len(heads), 2)[head]]
+                terms.append(Term(groups.dst, groups.sizes, operands))
+            bias = self.bias.chunk(len(heads), 1)[head]
+            out = bias.index_select(0, types if len(bias) > 1 else types * 0)
+            for dst, sizes, operands in terms:
+                operands = [one.bfloat16() for one in operands] if in_bfloat16 else operands
+                out = AddProducts.apply(out, dst, sizes, *operands)
+            outputs.append(out)
+        return torch.cat(outputs, 1) if outputs[1:] else outputs[0]
 
 
 class MeanLayer(RelationalLayer):

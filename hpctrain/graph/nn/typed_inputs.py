@@ -44,23 +44,19 @@ class TypedInputs(NodeIdInputs):
 
     def fetch(self, sampled: Neighbourhood) -> Neighbourhood:
         """Replace the ids that `locate` gave with their current rows."""
-        (first, *others), nodes, types = sampled.blocks, sampled.inputs[0], self._types
+        nodes, types = sampled.inputs[0], self._types
         keys = self._shard.keys_of(nodes.cpu().numpy())
         by_type = ByType.of(self._shard, types.starts, nodes, keys)
         inputs: Any
         if self._model.sums_first:
-            tables, rows = self._tables(by_type, in_place=True)
+            tables, rows = self._tables(by_type)
             projections = list(map(self._model.projection, range(len(tables))))
             sources = [types.names.index(relation.src) for relation in types.relations]
             inputs = TypedTables(tables, projections, sources)
             places = torch.cat(rows).index_select(0, by_type.places)
         else:
             inputs, places = self._projected(by_type), by_type.places
-        dst_index, indices = (
-            places.index_select(0, ids) for ids in (first.dst_index, first.indices)
-        )
-        first = first._replace(dst_index=dst_index, indices=indices)
-        return Neighbourhood((inputs, nodes[:0]), [first, *others])
+        return sampled.on((inputs, nodes[:0]), places)
 
     @torch.no_grad()
     def as_features(self) -> NodeRows:
@@ -82,29 +78,25 @@ class TypedInputs(NodeIdInputs):
         return NodeRows.from_table(shard, self._ops, table, shard.own, nodes)
 
     def _projected(self, nodes: ByType) -> torch.Tensor:
-        tables, _ = self._tables(nodes, in_place=False)
-        return torch.cat([self._model.project(*pair) for pair in enumerate(tables)])
+        tables, rows = self._tables(nodes)
+        by_type = (table.index_select(0, own) for table, own in zip(tables, rows, strict=True))
+        return torch.cat([self._model.project(*pair) for pair in enumerate(by_type)])
 
-    def _tables(
-        self, nodes: ByType, in_place: bool
-    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    def _tables(self, nodes: ByType) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Return a table for each type, and the row of each of its nodes.
 
-        Unless `in_place` is true, a table has just those rows, in order.
+        The types that have no features share one table.
         """
-        lacking = [number for number, table in enumerate(self._features) if table is None]
-        learnt = {}
+        found = {}
         if self._learnt:
+            lacking = [number for number, table in enumerate(self._features) if table is None]
             ids = [nodes.keys[number] - self._shifts[number] for number in lacking]
-            every = self._learnt.rows(torch.from_numpy(np.concatenate(ids))).to(nodes.places.device)
-            learnt = dict(zip(lacking, every.split(list(map(len, ids))), strict=True))
-        tables, rows = [], []
+            table, places = self._learnt.rows(np.concatenate(ids))
+            for number, rows in zip(lacking, places.split(list(map(len, ids))), strict=True):
+                found[number] = table, rows
         for number, (features, own) in enumerate(zip(self._features, nodes.nodes, strict=True)):
-            if found := features and in_place and features.in_place(own):
-                table, places = found
-            else:
-                table = features.gather(own) if features else learnt[number]
-                places = torch.arange(len(own), dtype=own.dtype, device=own.device)
-            tables.append(table)
-            rows.append(places)
-        return tables, rows
+            if features:
+                rows = torch.arange(len(own), dtype=own.dtype, device=own.device)
+                found[number] = features.in_place(own) or (features.gather(own), rows)
+        in_order = [found[number] for number in sorted(found)]
+        return [table for table, _ in in_order], [rows for _, rows in in_order]

@@ -7,6 +7,8 @@ Segment i has the edges from `indptr[i]` up to `indptr[i + 1]`, and edge e reads
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -41,13 +43,13 @@ def _dots(table: np.ndarray, indptr: np.ndarray, indices: np.ndarray, rows: np.n
 
 
 def _scatter(
-    table: np.ndarray,
+    count: int,
     indptr: np.ndarray,
     indices: np.ndarray,
     weights: np.ndarray,
     rows: np.ndarray,
 ) -> Any:
-    out = torch.zeros_like(torch.from_numpy(table))
+    out = torch.from_numpy(rows).new_zeros(count, rows.shape[1])
     # Each thread adds to its own range of the table's rows.
     map_ranges(
         functools.partial(_add_to_rows, rows, indptr, indices, weights, out.numpy()), len(out)
@@ -58,18 +60,21 @@ def _scatter(
 class SegmentSums(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, *arguments: torch.Tensor) -> torch.Tensor:
-        context.save_for_backward(*arguments)
+        table, *edges = arguments
+        # Only the weights' gradient needs the table's values.
+        kept = table if context.needs_input_grad[3] else table.new_empty(()).expand_as(table)
+        context.save_for_backward(kept, *edges)
         return _sum(*map(as_array, arguments))
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        *edges, weights, rows = map(as_array, (*context.saved_tensors, gradients[0]))
-        (table, indptr, indices), needs = edges, context.needs_input_grad
+        (table, *edges), needs = context.saved_tensors, context.needs_input_grad
+        indptr, indices, weights, rows = map(as_array, (*edges, gradients[0]))
         return (
-            _scatter(table, indptr, indices, weights, rows) if needs[0] else None,
+            _scatter(len(table), indptr, indices, weights, rows) if needs[0] else None,
             None,
             None,
-            _dots(table, indptr, indices, rows) if needs[3] else None,
+            _dots(as_array(table), indptr, indices, rows) if needs[3] else None,
         )
 
 
@@ -86,7 +91,7 @@ class SegmentDots(torch.autograd.Function):
         )
         needs = context.needs_input_grad
         return (
-            _scatter(table, indptr, indices, weights, rows) if needs[0] else None,
+            _scatter(len(table), indptr, indices, weights, rows) if needs[0] else None,
             None,
             None,
             _sum(table, indptr, indices, weights) if needs[3] else None,
@@ -115,39 +120,50 @@ class Activation(torch.autograd.Function):
         return context.saved_tensors[0].sign().mul_(gradients[0]).mul_(context.scale), None, None
 
 
-class SegmentProducts(torch.autograd.Function):
-    """Multiply the first `sizes[0]` rows by `weights[0]`, the next by `weights[1]`, and so on.
+class AddProducts(torch.autograd.Function):
+    """Add the products of rows with their relation's matrix to `out[dst]`, in place.
 
-    It runs on any device. Autograd's own version would copy the rows twice more.
+    The operands are rows and matrices, in turn. The first `sizes[0]` rows are multiplied by the
+    first matrix, the next by the second, and so on. Only one relation's products exist at a time.
+    It runs on any device.
     """
 
     @staticmethod
-    def forward(
-        context: Any, rows: torch.Tensor, weights: torch.Tensor, sizes: list[int]
-    ) -> torch.Tensor:
-        context.save_for_backward(rows, weights)
+    def forward(context: Any, *arguments: Any) -> torch.Tensor:
+        out, dst, sizes, *operands = arguments
+        context.mark_dirty(out)
+        context.save_for_backward(dst, *operands)
         context.sizes = sizes
-        return _products(rows, weights, sizes)
+        for relation, span in _spans(sizes):
+            products = operands[0][span] @ operands[1][relation]
+            for rows, matrices in zip(operands[2::2], operands[3::2], strict=True):
+                products.addmm_(rows[span], matrices[relation])
+            out.index_add_(0, dst[span], products.to(out.dtype))
+        return out
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (rows, weights), sizes, gradient = context.saved_tensors, context.sizes, gradients[0]
-        sums = weights.new_zeros(weights.shape)
-        for number, (own, theirs) in enumerate(
-            zip(rows.split(sizes), gradient.split(sizes), strict=True)
-        ):
-            if len(own):
-                torch.mm(own.T, theirs, out=sums[number])
-        needs_rows = context.needs_input_grad[0]
-        return _products(gradient, weights.mT, sizes) if needs_rows else None, sums, None
+        (dst, *operands), needs = context.saved_tensors, context.needs_input_grad[3:]
+        results = [
+            (one.new_zeros if place % 2 else one.new_empty)(one.shape) if needs[place] else None
+            for place, one in enumerate(operands)
+        ]
+        for relation, span in _spans(context.sizes):
+            gradient = gradients[0].index_select(0, dst[span]).to(operands[0].dtype)
+            for place in range(0, len(operands), 2):
+                of_rows, of_matrices = results[place : place + 2]
+                if of_rows is not None:
+                    torch.mm(gradient, operands[place + 1][relation].T, out=of_rows[span])
+                if of_matrices is not None:
+                    torch.mm(operands[place][span].T, gradient, out=of_matrices[relation])
+        return gradients[0], None, None, *results
 
 
-def _products(rows: torch.Tensor, weights: torch.Tensor, sizes: list[int]) -> torch.Tensor:
-    out = rows.new_empty(len(rows), weights.shape[2])
-    for number, (own, target) in enumerate(zip(rows.split(sizes), out.split(sizes), strict=True)):
-        if len(own):
-            torch.mm(own, weights[number], out=target)
-    return out
+def _spans(sizes: list[int]) -> Iterator[tuple[int, slice]]:
+    """Yield each relation that has rows, and their range."""
+    for relation, stop in enumerate(itertools.accumulate(sizes)):
+        if sizes[relation]:
+            yield relation, slice(stop - sizes[relation], stop)
 
 
 @functools.partial(kernel, _nrt=False, fastmath={"reassoc"})  # This lets the sum use vectors.

@@ -22,6 +22,14 @@ class Neighbourhood(NamedTuple):
     inputs: Inputs
     blocks: list[Block]  # The input layer comes first.
 
+    def on(self, inputs: Inputs, rows: torch.Tensor) -> Neighbourhood:
+        """Return the same sample on other inputs, given the new row of each of the old ones."""
+        first, *others = self.blocks
+        dst_index, indices = (rows.index_select(0, ids) for ids in (first.dst_index, first.indices))
+        return Neighbourhood(
+            inputs, [first._replace(dst_index=dst_index, indices=indices), *others]
+        )
+
 
 class InputRows(Protocol):
     """Where a sampler finds its first layer's inputs. See `NodeRows.locate`."""
