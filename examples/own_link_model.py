@@ -80,7 +80,7 @@ def main(path, folder):
             if run.rank == 0:
                 print(f"epoch {epoch}  val_accuracy {results['val_accuracy']:.3f}")
 
-        outputs = graph.infer(model.layers, model.inputs)
+        outputs = graph.infer(model.layers, model.inputs, edges="all")
         for name in store.node_types:
             outputs.write(run.folder / f"{name}.csv", node_type=name, overwrite=True)
 

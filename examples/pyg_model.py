@@ -1,10 +1,12 @@
 """The PyG model that equals one that `hpctrain export` wrote. It does not import hpctrain.
 
     model = load("exported")
+    x = model.encode({"price": prices, "colour": colours})  # A node table's columns, by name.
     outputs = model(x, edge_index)
 
 For a typed graph, `x` and the outputs are dicts by node type, and `edge_index` is a dict by edge
 type. Nodes are numbered by the column `row` of nodes.parquet. A type without features needs no x.
+Features that were given as an array need no `encode`.
 """
 
 import itertools
@@ -12,6 +14,7 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch_geometric import nn as pyg
@@ -22,6 +25,7 @@ class Model(nn.Module):
     def __init__(self, about, state):
         super().__init__()
         self.kind, self.has_weights = about["model"], about["has_edge_weights"]
+        self.schema = about["schema"]
         self.names = [entry["name"] for entry in about["node_types"]]
         self.edge_types = [tuple(entry) for entry in about["edge_types"]]
         self.is_typed = self.names != [""]
@@ -65,6 +69,22 @@ class Model(nn.Module):
         else:
             conv = pyg.SAGEConv(inner, outer)
         self.convs.append(conv)
+
+    def encode(self, columns, node_type=""):
+        """Fill gaps (NaN), scale large numbers and encode categories, as the import did."""
+        schema = self.schema["types"][node_type] if node_type else self.schema
+        encoding, count = schema.get("encoding", {}), len(next(iter(columns.values())))
+        numbers = (np.reshape(columns[name], (count, -1)) for name, _ in schema.get("features", ()))
+        x, added = np.hstack([np.empty((count, 0)), *numbers]), []
+        for first, width, fill in encoding.get("gaps", ()):
+            block = x[:, first : first + width]
+            added.append(np.isnan(block).any(1, keepdims=True))
+            block[np.isnan(block)] = fill
+        for position, mean, deviation in encoding.get("scaled", ()):
+            x[:, position] = (x[:, position] - mean) / deviation
+        for name, categories in encoding.get("categories", ()):
+            added.append(np.array(columns[name], str)[:, None] == np.array(categories, str))
+        return torch.from_numpy(np.hstack([x, *added])).float().to(next(self.parameters()))
 
     def forward(self, x, edge_index, edge_weight=None):
         if not self.is_typed:

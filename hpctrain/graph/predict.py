@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from hpctrain.checkpoint.restore import choose
 from hpctrain.errors import InputError
+from hpctrain.graph.edge_flags import as_in_training
 from hpctrain.graph.graph_types import relation_named
 from hpctrain.graph.links.ends import Ends, warn_of_mixed_kinds
 from hpctrain.graph.links.predict import recommendations, scored_pairs
@@ -55,9 +56,11 @@ def predict(guard: Guard, config: dict[str, Any], flags: GraphPredictSettings) -
     storage["half_features"] |= config["half_features"]
     is_other = bool(flags.data or flags.source.has_edges)
     path = next(iter(flags.data), None) if is_other else flags.run / config["store"]
+    schema = {"times": [], **(config.get("schema") or {})}
     if not guard.broadcast(guard.rank == 0 and path and is_store(path)):
         # The model expects edges like those it was trained on.
         flags.partitioning.undirected |= config.get("undirected", False)
+        flags.source = as_in_training(flags.source, schema, bool(config.get("embedding_dim")))
     _check_flags(config, flags)
     table = _open_list(flags, config) if guard.rank == 0 else None
     set_threads(guard)
@@ -65,8 +68,7 @@ def predict(guard: Guard, config: dict[str, Any], flags: GraphPredictSettings) -
     temporary = flags.out.with_name(f".{flags.out.name}.store")
     try:
         # Prediction needs no labels, and the task "link" accepts a graph with any or none.
-        source, schema = dataclasses.replace(flags.source, task="link"), config.get("schema") or {}
-        schema = {"times": [], **schema}
+        source = dataclasses.replace(flags.source, task="link")
         source = source if is_other else dataclasses.replace(source, id=None)  # It is for --only.
         request = StoreRequest(path, source, flags.partitioning)
         path = store_for(guard, request, temporary, is_in_use=False, schema=schema)
@@ -74,7 +76,8 @@ def predict(guard: Guard, config: dict[str, Any], flags: GraphPredictSettings) -
         if config.get("embedding_dim") and store.manifest["fingerprint"] != config["graph"]:
             raise InputError(
                 f"{flags.run} has learnt a row for each node of its own graph, so it cannot "
-                f"predict on {store.manifest['source']}.\nUse the graph that it was trained on."
+                f"predict on {store.manifest['source']}.\nUse the graph that it was trained on, "
+                "with the same nodes, edges and flags. For a changed graph, train again."
             )
         if not is_other and store.manifest["fingerprint"] != config["graph"]:
             raise InputError(
@@ -239,7 +242,8 @@ def _predictions(
             headers = [table.titles[column] for column in listed.columns]
             show(f"{table.describe()}; ids: {' and '.join(headers)}")
             if table.names and flags.only and not flags.source.id:
-                require_own_type(table.name, table.names[listed.columns[0]], name, types.names)
+                header = table.names[listed.columns[0]]
+                require_own_type(table.name, header, name, types.names, schema.get("ends", {}))
 
     def chunks() -> Iterator[np.ndarray]:
         if flags.pairs or flags.only:

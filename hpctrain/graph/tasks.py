@@ -79,7 +79,8 @@ class NodeTask:
         my_budget(guard).require(
             bytes_per_class * self.output_width,
             f"scoring {self.output_width:,} classes for each node",
-            "Use more nodes or memory. If the labels are amounts, pass --task regression.",
+            "Use more nodes or memory, or make room with --half-features or --features-on-disk."
+            + " If the labels are amounts, pass --task regression." * (self.output_width > 100),
         )
 
     @property

@@ -12,6 +12,7 @@ import torch
 from hpctrain.checkpoint.reader import Checkpoint
 from hpctrain.checkpoint.restore import restore
 from hpctrain.errors import InputError
+from hpctrain.graph import edge_flags
 from hpctrain.graph.links.decoders import make_decoder
 from hpctrain.graph.links.ends import Ends
 from hpctrain.graph.links.splitting import split_edges
@@ -23,6 +24,7 @@ from hpctrain.graph.sampling.shard import Shard
 from hpctrain.graph.settings import GraphSettings
 from hpctrain.graph.store import Store
 from hpctrain.tables.table import listed, match_names
+from hpctrain.text import say
 from hpctrain.workloads.objective import Objective
 
 _SAME_FEATURES = "Give a graph with the features that the model was trained on."
@@ -82,10 +84,13 @@ class Trained:
             raise InputError(f"{source} has no features.\n{_SAME_FEATURES}")
         if (expected := schema.get("layout")) != (found := store.types.layout()):
             raise InputError(
-                f"the model was trained on a graph with {_in_words(expected)}, but {source} has "
-                f"{_in_words(found)}.\nGive a graph with the same types, and the same flags for "
-                "its edges."
+                f"the model was trained on a graph with {_in_words(expected, found)}, but {source} "
+                f"has {_in_words(found, expected)}.\n"
+                "Give a graph with the same types, and the same flags for its edges."
             )
+        for warning in edge_flags.compare(schema, own, source):
+            if self._shard.guard.rank == 0:
+                say(warning)
         pairs = [(schema, own)]
         pairs += [(entry, own["types"][name]) for name, entry in schema.get("types", {}).items()]
         for trained, stored in pairs:
@@ -106,8 +111,10 @@ class Trained:
         return self._assembly.inference(targets, scratch, depth).rows(self._assembly.features())
 
 
-def _in_words(layout: Mapping[str, Any] | None) -> str:
-    entries = ((name, values) for name, values in (layout or {}).items() if values)
+def _in_words(layout: Mapping[str, Any] | None, other: Mapping[str, Any] | None) -> str:
+    """Describe those parts of a layout that differ in the other."""
+    parts = (layout or {}).items()
+    entries = ((name, own) for name, own in parts if own and own != (other or {}).get(name))
     return "; ".join(f"the {name} {listed(values, 8)}" for name, values in entries) or "plain edges"
 
 

@@ -86,7 +86,9 @@ class UserIds:
                 if listed and batch and (nodes < 0).any():
                     row, place = np.argwhere(nodes < 0)[0].tolist()
                     what = f"is not {self._describe(*ranges[kinds[row], place])} of {self._source}"
-                    batch.refuse(row, listed.columns[place], what, "Remove it from the list.")
+                    remedy = "Remove it from the list"
+                    remedy += ", or name the columns with --src and --dst" * (len(cells) > 1)
+                    batch.refuse(row, listed.columns[place], what, f"{remedy}.")
             yield np.column_stack([nodes, kinds])
 
     def _describe(self, first: int, stop: int) -> str:

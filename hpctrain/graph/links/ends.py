@@ -54,6 +54,12 @@ class Ends:
         ]
         if target:
             self.targets = [types.find_relation(target, "--target")]
+        for number in self.targets if types.is_typed else ():
+            if len(self.candidates(number)) == 1:
+                self.notes.append(
+                    f"{types.relations[number]} has only one possible destination, so its ranks "
+                    "are always 1 and it has no negatives; to predict another, pass --target"
+                )
         self.kinds = self.targets + [*map(self.opposite, self.targets)] * self.are_triples
         self._is_target = np.isin(np.arange(self.count), self.targets)
 

@@ -13,7 +13,7 @@ from hpctrain.graph.links.ends import Ends
 from hpctrain.graph.links.overlaps import find_overlaps
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.numerics import keyed
-from hpctrain.text import counted
+from hpctrain.text import counted, say
 
 _VAL, _TEST = 0.05, 0.10  # These fractions of the links are held out.
 _NAMES = {2: "val", 3: "test"}
@@ -70,6 +70,7 @@ def split_edges(shard: Shard, ends: Ends, seed: int, keeps_duplicates: bool = Fa
         held_out[name] = edges[is_first | keeps_duplicates]
     if times is not None:
         notes += _leave_out_repeats(shard, held_out, is_training)
+        _warn_of_late_relations(shard, ends, is_training)
     if times is not None or (given is not None and not ends.schema.get("keeps_splits")):
         mask = is_training if times is None else is_training & np.isnan(times)
         copies = remove_copies(shard, ends, np.concatenate([*held_out.values()]), is_training, mask)
@@ -78,6 +79,24 @@ def split_edges(shard: Shard, ends: Ends, seed: int, keeps_duplicates: bool = Fa
         ] * bool(copies)
     count = guard.allreduce(int(np.count_nonzero(is_training & is_link)))
     return EdgeSplit(is_training, held_out, count, notes)
+
+
+def _warn_of_late_relations(shard: Shard, ends: Ends, is_training: np.ndarray) -> None:
+    if (relations := shard.own_edge_data("relations")) is None:
+        return
+    is_kept = np.zeros(ends.count, bool)
+    is_kept[relations[is_training]] = True
+    is_late = ~shard.guard.allreduce(is_kept, "max") & (np.array(ends.types.edge_counts) > 0)
+    late = [
+        str(ends.types.relations[n])
+        for n in range(ends.count)
+        if is_late[n] and not ends.is_added(n)
+    ]
+    if late and shard.guard.rank == 0:
+        say(
+            f"warning: all edges of {', '.join(late)} are later than the training links, so they "
+            "pass no messages.\nCheck that all times have one unit. A date counts as seconds."
+        )
 
 
 def _show_time(time: float) -> str:

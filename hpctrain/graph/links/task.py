@@ -64,9 +64,9 @@ class LinkTask:
         with shard.guard.internals.busy("holding edges out"):
             split = split_edges(shard, ends, settings.seed, self._holds_out_duplicates)
             if not split.training_count:
-                raise InputError(
-                    "the graph has no edges to learn links from.\nCheck its edge list."
-                )
+                names = ", ".join(str(ends.relation(number)) for number in ends.targets)
+                owner = names if ends.types.is_typed else "the graph"
+                raise InputError(f"{owner} has no edges to learn links from.\nCheck its edge list.")
             self._counts = {
                 name: shard.guard.allreduce(len(edges)) for name, edges in split.held_out.items()
             }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,7 +77,10 @@ class Graph:
             )
         storage = StorageSettings(feature_cache, half_features, features_on_disk, stage_dir)
         store = Store.open(guard, store.path, stage_dir)
-        shard = load_shard(guard, store, dtype, storage, torch.device(device))
+        self._load = functools.partial(
+            load_shard, guard, store, dtype, storage, torch.device(device)
+        )
+        shard, self._storage = self._load(), storage
         self._ends, self._num_negatives = Ends(store, target) if task else None, num_negatives
         if self._ends:
             with guard.internals.busy("holding edges out"):
@@ -132,7 +136,10 @@ class Graph:
         return NodeLoader(view, seeds, list(fan_out), seed)
 
     def infer(
-        self, layers: Sequence[Callable[..., Any]], inputs: Callable[[Any, Any], Any] | None = None
+        self,
+        layers: Sequence[Callable[..., Any]],
+        inputs: Callable[[Any, Any], Any] | None = None,
+        edges: str | None = None,
     ) -> Outputs:
         """Compute a model's outputs for all nodes, layer by layer and over all neighbours.
 
@@ -143,11 +150,21 @@ class Graph:
                 `GraphHop`. It returns the rows of the hop's output nodes, after any activation.
             inputs: If given, the first layer takes `inputs(x, input_rows)` in place of `x`. All
                 ranks call it equally often, so it may fetch the rows of a sharded table.
+            edges: For links, which edges pass messages. Give "all" to recommend, as `predict` does.
+                It loads the graph once more. Give "training" to evaluate on the held-out links.
 
         Returns:
             The last layer's outputs.
 
         Raises:
-            InputError: A layer returns rows of the wrong shape.
+            InputError: A layer returns rows of the wrong shape, or links have no `edges`.
         """
-        return inference.infer(self._view, layers, inputs)
+        if edges not in (("all", "training") if self._ends else ("all", None)):
+            raise InputError(
+                f'edges is {edges!r}.\nGive edges="all" to use every edge. With task="link", give '
+                'edges="training" to leave out the held-out ones.'
+            )
+        view = self._view
+        if self._ends and edges == "all":
+            view = GraphView(self._load(), view.store, self._storage)
+        return inference.infer(view, layers, inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -142,6 +143,8 @@ def _table(
     shard = view.shard
     if not (width := shard.guard.allreduce(pieces[0].shape[1] if pieces else 0, "max")):
         return None
+    if shard.guard.allreduce(any(piece.dtype == torch.float64 for piece in pieces), "max"):
+        shard = dataclasses.replace(shard, dtype=torch.float64)
     rows = torch.cat([nodes.new_empty((0, width), dtype=shard.dtype), *pieces]).to(shard.dtype)
     if len(rows) != len(nodes):
         raise InputError(

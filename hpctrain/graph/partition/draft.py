@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from hpctrain.errors import InputError
 from hpctrain.graph.partition.workspace import ArrayFile, offsets_of
 from hpctrain.graph.settings import PartitionSettings
 from hpctrain.guard import Guard, agreement
@@ -20,7 +22,11 @@ from hpctrain.storage.lock import Lock
 from hpctrain.text import say
 
 _RECORD = "stages.json"
-_LAYOUT = 2  # Raise this when a stage's files or results change, so that older ones are not used.
+# Version 0.1.0 wrote the parts directly into the folder. Hidden files are locks and drafts.
+_OWN_NAME = re.compile(
+    r"\..*|(store|scratch|stages)(-\w{32})?|(stages|manifest)\.json.*|part-\d+.*"
+)
+_LAYOUT = 3  # Raise this when a stage's files or results change, so that older ones are not used.
 
 
 class SavedArray:
@@ -64,6 +70,12 @@ class Draft:
     def acquire(self) -> None:
         if self._guard.rank == 0:
             files.make_folder(self._folder)
+            names = (path.name for path in self._folder.iterdir())
+            if foreign := [name for name in names if not _OWN_NAME.fullmatch(name)]:
+                raise InputError(
+                    f"the import needs the folder {self._folder}, but that holds {foreign[0]}.\n"
+                    "Move it away, or choose another --out."
+                )
             with self._guard.internals.busy("checking that no other job writes the store"):
                 self._lock.acquire()
 

@@ -11,12 +11,15 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from hpctrain.errors import InputError
 from hpctrain.graph import store
 from hpctrain.graph.partition.draft import Draft
 from hpctrain.graph.partition.pipeline import run_stages
 from hpctrain.graph.partition.workspace import Workspace
 from hpctrain.graph.settings import PartitionSettings
+from hpctrain.graph.sources.sharing import failing_together
 from hpctrain.graph.sources.source import Source
 from hpctrain.guard import Guard, agreement
 from hpctrain.storage import files, visibility
@@ -36,6 +39,7 @@ def partition(
     draft = Draft(guard, out)
     remedy = "Give all nodes the same copy of the graph."
     agreement.require_same(guard, {source.name: source.identity(whole=False)}, remedy)
+    times = source.file_times() if guard.rank == 0 else {}
     source.survey(guard)
     if guard.rank == 0:
         _check_target(out, overwrite)
@@ -48,6 +52,7 @@ def partition(
         with files.writing(out), guard.internals.busy("partitioning the graph"):
             draft.open(version, settings)
             entries = run_stages(Workspace(guard, draft.scratch), draft, source, settings)
+            _require_unchanged(guard, source, times)
             if guard.rank == 0:
                 header = {"kind": store.KIND, "format": entries["format"], "source": source.name}
                 header |= {"origin": origin, "method": settings.part_method}
@@ -56,11 +61,28 @@ def partition(
         may_resume = False
     except InputError:
         may_resume = False
+        if times and source.file_times() != times:  # That is the likely cause.
+            raise _changed(source, times) from None
         raise
     finally:
         draft.release(keep_stages=may_resume)
     guard.barrier()
     return store.Store.as_on_rank_0(guard, out)
+
+
+def _require_unchanged(guard: Guard, source: Source, times: dict[str, Any]) -> None:
+    """A file is read more than once, so a change would mix its versions. Collective."""
+    with failing_together(guard):
+        if guard.rank == 0 and source.file_times() != times:
+            raise _changed(source, times)
+
+
+def _changed(source: Source, times: dict[str, Any]) -> InputError:
+    name = next(name for name, now in source.file_times().items() if now != times.get(name))
+    return InputError(
+        f"{name} changed while the graph was being imported, so no store was written.\n"
+        "Run the same command again, and leave the files as they are until it ends."
+    )
 
 
 def _publish(new: Path, out: Path) -> None:
@@ -97,6 +119,11 @@ def _move_incoming_parts(out: Path) -> None:
 
 
 def _check_target(out: Path, overwrite: bool) -> None:
+    if str(out) in (disk.mountpoint for disk in psutil.disk_partitions(all=True)):
+        raise InputError(
+            f"{out} is a mount point, so a new store cannot be renamed to it.\n"
+            f"Name a folder inside it, such as --out {out / 'store'}."
+        )
     if not visibility.exists(out) or (out.is_dir() and not any(out.iterdir())):
         return
     is_store = (files.read_json(out / files.MANIFEST) or {}).get("kind") == store.KIND

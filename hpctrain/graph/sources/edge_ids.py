@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,8 +18,10 @@ from hpctrain.graph.sources.sharing import failing_together
 from hpctrain.graph.sources.source import Source
 from hpctrain.guard import Guard
 from hpctrain.guard.limits import BULK_SECONDS
+from hpctrain.numerics import keyed
+from hpctrain.numerics.hashing import hash_texts
 from hpctrain.tables.files import is_turn_of
-from hpctrain.tables.values import as_text
+from hpctrain.tables.values import as_numpy, as_text, is_text
 
 _FEWEST_TO_MERGE = 1 << 20
 
@@ -32,11 +35,20 @@ class EdgeIds(NamedTuple):
     sources: int | None  # The number of sources, if the graph is bipartite.
 
 
+def union(groups: Sequence[pa.Array]) -> pa.Array:
+    """Return the distinct ids of some groups. If all are integers, so is the result, sorted."""
+    if any(map(is_text, groups)):
+        return pc.unique(pa.concat_arrays([group.cast(pa.large_string()) for group in groups]))
+    numbers = np.concatenate([np.empty(0, np.int64), *map(as_numpy, groups)])
+    numbers.sort()  # A hash table would take several times the memory.
+    return pa.array(np.delete(numbers, np.flatnonzero(numbers[1:] == numbers[:-1])))
+
+
 class _Distinct:
-    """The distinct ids of many batches, as text."""
+    """The distinct ids of many batches: as integers while all are written as such, or as text."""
 
     def __init__(self) -> None:
-        self._merged, self._pending = pa.array([], pa.large_string()), list[pa.Array]()
+        self._merged, self._pending = union([]), list[pa.Array]()
 
     def add(self, cells: pa.Array | np.ndarray, describe: Callable[[int], str]) -> None:
         """`describe` gives the place and the text of a cell."""
@@ -47,14 +59,30 @@ class _Distinct:
             raise InputError(
                 f"{describe(row)} is not an id.\nGive each edge two ends, or remove it."
             )
+        with contextlib.suppress(pa.ArrowInvalid):
+            numbers = ids.cast(pa.int64())
+            ids = numbers if numbers.cast(ids.type).equals(ids) else ids
         self._pending.append(ids)
         if sum(map(len, self._pending)) > max(len(self._merged), _FEWEST_TO_MERGE):
-            self.merged()
+            self._merge()
 
-    def merged(self) -> pa.Array:
-        self._merged = pc.unique(pa.concat_arrays([self._merged, *self._pending]))
+    def _merge(self) -> None:
+        self._merged = union([self._merged, *self._pending])
         self._pending.clear()
-        return self._merged
+
+    def on_rank_0(self, guard: Guard) -> pa.Array:
+        """Return all ranks' ids on rank 0, and none on the others. Collective.
+
+        Most ranks may have seen an id, so the ranks first share out the removal of its copies.
+        """
+        self._merge()
+        ids, self._merged = self._merged, union([])
+        if guard.allreduce(is_text(ids), "max"):
+            ids = ids.cast(pa.large_string())
+        keys = hash_texts(ids) if is_text(ids) else as_numpy(ids)
+        owners = keyed.mix(keys.astype(np.uint64)) % np.uint64(guard.size)
+        ids = union(guard.alltoall([ids.filter(owners == rank) for rank in range(guard.size)]))
+        return union(guard.internals.gather(ids))
 
 
 class Found(NamedTuple):
@@ -80,23 +108,25 @@ def search_edges(guard: Guard, reader: Source, sides: Sequence[int]) -> Found:
                     "Check that its columns are the head, the relation and the tail."
                 )
     reader.forget_edges()
-    nothing = pa.array([], pa.large_string())
-    gathered = ([nothing, *guard.internals.gather(end.merged())] for end in ends)
-    ids = [pc.unique(pa.concat_arrays(theirs)) for theirs in gathered]
+    ids = [end.on_rank_0(guard) for end in ends]
     return Found(ids, firsts, names.union(*guard.allgather(names)))
 
 
 def ids_of_edges(origin: str, ends: Sequence[pa.Array], labelled: pa.Array) -> EdgeIds:
     """Number the distinct ids of the sources and of the destinations, and the `labelled` ones."""
-    groups = [*ends, labelled.cast(pa.large_string())]
+    groups = [*ends, labelled]
     parsed = [whole_numbers(group) for group in groups]
     if all(is_whole.all() for _, is_whole in parsed):
-        groups = [pa.array(np.unique(numbers)) for numbers, _ in parsed]
+        groups = [union([pa.array(numbers)]) for numbers, _ in parsed]
+    else:
+        groups = [group.cast(pa.large_string()) for group in groups]
+    del parsed
     sources, destinations, _ = groups
-    linked = len(pc.unique(pa.concat_arrays([sources, destinations])))
-    every = pc.unique(pa.concat_arrays(groups))
+    linked, every = len(union([sources, destinations])), union(groups)
     shared, unlinked = len(sources) + len(destinations) - linked, len(every) - linked
     if shared or unlinked or not linked:
-        return EdgeIds(NodeIds.of(origin, every.sort()), shared, unlinked, None)
+        return EdgeIds(
+            NodeIds.of(origin, every.sort() if is_text(every) else every), shared, unlinked, None
+        )
     in_order = pa.concat_arrays([sources.sort(), destinations.sort()])
     return EdgeIds(NodeIds.of(origin, in_order), 0, 0, len(sources))

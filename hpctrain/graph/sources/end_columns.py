@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
+from hpctrain.graph.sources.ids import ID_NAMES
 from hpctrain.tables.table import Table, plain_name
 
 _ENDS = (
@@ -53,9 +54,19 @@ def column_of_type(table: Table, node_type: str, other_type: str) -> int | None:
     return table.guess(name for word in (node_type, *words) for name in spellings(word))
 
 
-def require_own_type(where: str, header: str, node_type: str, types: Iterable[str]) -> None:
-    """Refuse a column of ids that is named for another type. Its numbers might fit by chance."""
-    named = [name for name in types if plain_name(header) in map(plain_name, spellings(name))]
+def require_own_type(
+    where: str, header: str, node_type: str, types: Iterable[str], ends: Mapping[str, Sequence[str]]
+) -> None:
+    """Refuse a column of ids that is named for another type. Its numbers might fit by chance.
+
+    `ends` has the names of each relation's columns. Names such as "src" say nothing about a type.
+    """
+    titles = [(name, spelling) for name in types for spelling in spellings(name)]
+    usual = set(map(plain_name, (*_ENDS[0], *_ENDS[1], *ID_NAMES)))
+    for relation, columns in ends.items():
+        pairs = zip((relation.split(":")[0], relation.split(":")[-1]), columns, strict=True)
+        titles += [(name, column) for name, column in pairs if plain_name(column) not in usual]
+    named = [name for name, title in titles if plain_name(title) == plain_name(header)]
     if named and node_type not in named:
         raise InputError(
             f"{where} has its ids in the column {header!r}, but they should be of the type "

@@ -25,6 +25,7 @@ from hpctrain.text import counted
 
 T = TypeVar("T")
 
+_TEXTS_AT_ONCE = 1 << 16
 _STAND_INS = {
     "weights": (1.0, "its edges weigh 1"),
     "features": (0.0, "they are 0"),
@@ -72,6 +73,14 @@ class IdIndex:
         """Return the row of each id, or -1. Collective, unless the ids are the rows."""
         if self.are_rows:
             return rows_among(self.count, cells)
+        # A lookup makes several copies of its ids, and a text may be long.
+        most = self._guard.allreduce(len(cells), "max") if self._is_text else 0
+        if most <= _TEXTS_AT_ONCE:
+            return self._find(cells)
+        starts = range(0, most, _TEXTS_AT_ONCE)
+        return np.concatenate([self._find(cells[at : at + _TEXTS_AT_ONCE]) for at in starts])
+
+    def _find(self, cells: pa.Array | np.ndarray) -> np.ndarray:
         if self._is_text:
             ids, is_valid = as_text(pa.array(cells)).cast(pa.large_string()), np.array(True)
         else:
@@ -154,7 +163,7 @@ def read_edges(
     """
     starts, kept = np.cumsum([0, *(ids.count for ids in indexes)]).tolist(), 0
     for edge_set in source.edge_sets():
-        ends = [indexes[node_type] for node_type in edge_set.types]
+        ends, before = [indexes[node_type] for node_type in edge_set.types], kept
         for rows in _read_set(guard, source, edge_set, ends, layout):
             for side, node_type in enumerate(edge_set.types):
                 if starts[node_type]:
@@ -162,6 +171,8 @@ def read_edges(
             kept += len(rows[0])
             yield rows
         if (reader := edge_set.reader) is not source:
+            if not guard.allreduce(kept > before, "max"):
+                source.notes.append(f"warning: {reader.name} has no edges.")
             reader.note_unused(0)
             source.add_notes_of(reader)
     if not guard.allreduce(kept):

@@ -160,6 +160,12 @@ class Source(abc.ABC):
                     f"Give {edge_columns.FLAGS[role]} a name, or a position from 0."
                 )
             layout[role] = max(width for _, width in found) if role == "features" else 1
+        if requested:
+            self.schema["edge_flags"], held = requested, self.schema.setdefault("edge_columns", {})
+            for entry, (theirs, _) in zip(sets, found, strict=True):
+                owners = [str(self.relations[n]) for n in (entry.relations or {}).values()]
+                for owner in owners * (entry.split == 1):
+                    held[owner] = sorted({*held.get(owner, ()), *theirs} - {edge_columns.MARKED})
         if self.has_splits and "times" in layout:
             raise InputError(
                 f"--edge-time would split the links of {self.name}, but their split is given.\n"
@@ -191,13 +197,16 @@ class Source(abc.ABC):
 
     def version(self) -> str | None:
         """Return a digest that changes when a file is written to, or None without files."""
-        paths = [path if isinstance(path, Path) else str(path.root.filename) for path in self.files]
-        if not paths:
+        if not self.files:
             return None
-        with streams.explaining(self.name):
-            times = [(os.stat(path).st_mtime_ns, os.stat(path).st_ctime_ns) for path in paths]
-        state = self.name, self.identity(False), self.settings, self._trained, times
+        state = self.name, self.identity(False), self.settings, self._trained, self.file_times()
         return xxhash.xxh3_128_hexdigest(repr(state).encode())
+
+    def file_times(self) -> dict[str, tuple[int, int]]:
+        """Return when each file was last written to, and when it was last replaced."""
+        paths = (str(path if isinstance(path, Path) else path.root.filename) for path in self.files)
+        with streams.explaining(self.name):
+            return {path: (os.stat(path).st_mtime_ns, os.stat(path).st_ctime_ns) for path in paths}
 
     def nodes(self) -> Nodes:
         return self.with_splits(*self._nodes())
@@ -354,7 +363,11 @@ class Source(abc.ABC):
         return None
 
     def _end_names(self, table: Table) -> Sequence[str]:
-        return self._trained.get("edges") or ()
+        return self._known_ends()
+
+    def _known_ends(self) -> Sequence[str]:
+        """Return the names that the ends have in the training graph, or in an earlier file."""
+        return self._trained.get("edges") or self.schema.get("edges") or ()
 
     def _end_columns(self, table: Table) -> list[int]:
         columns = end_columns(

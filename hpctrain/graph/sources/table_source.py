@@ -16,7 +16,7 @@ from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources import edge_columns
 from hpctrain.graph.sources.columns import Columns
-from hpctrain.graph.sources.edge_ids import ids_of_edges, search_edges
+from hpctrain.graph.sources.edge_ids import ids_of_edges, search_edges, union
 from hpctrain.graph.sources.end_columns import is_guessed, name_two_kinds, user_and_item
 from hpctrain.graph.sources.ids import NodeIds
 from hpctrain.graph.sources.source import Edges, Members, Source
@@ -113,13 +113,13 @@ class TableSource(Source):
         return self._edges_of(self._edge_tables(), mine)
 
     def _edge_tables(self) -> Iterator[Table]:
-        names = self._expected_names()
-        return (_upright(open_table(path, self.settings, names)) for path in self._edge_paths)
+        for path in self._edge_paths:
+            yield _upright(open_table(path, self.settings, self._expected_names()))
 
     def _expected_names(self) -> list[str | None]:
         """Return names that show a row of an edge table to be its header."""
         carried = edge_columns.requested_names(self.settings)
-        return [self.settings.src, self.settings.dst, *self._trained.get("edges", ()), *carried]
+        return [self.settings.src, self.settings.dst, *self._known_ends(), *carried]
 
     def edge_data(self) -> tuple[set[str], int]:
         found = [self.edge_columns(table) for table in self._edge_tables() if len(table.sample)]
@@ -132,7 +132,7 @@ class TableSource(Source):
         return any(edge_columns.has_column(table, name) for table in tables)
 
     def _end_names(self, table: Table) -> Sequence[str]:
-        return super()._end_names(table) or ([] if self._main else user_and_item(table))
+        return self._known_ends() or ([] if self._main else user_and_item(table))
 
     def find_edge_ids(self, guard: Guard) -> None:
         if not self.needs_edge_ids:
@@ -143,7 +143,7 @@ class TableSource(Source):
             if is_guessed(table, self.settings, self._end_names(table), taken):
                 self.warn_of_guessed_ends(table, self._end_columns(table))
         found = [search_edges(guard, entry.reader, (0, 1)).ids for entry in self.edge_sets()]
-        self.edge_ids = [pc.unique(pa.concat_arrays(side)) for side in zip(*found, strict=True)]
+        self.edge_ids = [union(side) for side in zip(*found, strict=True)]
 
     def warn_of_guessed_ends(self, table: Table, columns: list[int]) -> None:
         ends = " to ".join(table.titles[column] for column in columns)

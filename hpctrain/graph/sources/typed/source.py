@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import NodeType, Relation, unknown_name
 from hpctrain.graph.settings import SourceSettings
-from hpctrain.graph.sources.edge_ids import search_edges
+from hpctrain.graph.sources.edge_ids import search_edges, union
 from hpctrain.graph.sources.end_columns import require_own_type
 from hpctrain.graph.sources.ids import NodeIds, whole_numbers
 from hpctrain.graph.sources.prefixes import split_prefix
@@ -82,6 +82,7 @@ class TypedSource(Source):
         return self._types[name]
 
     def follow(self, trained: Mapping[str, Any]) -> None:
+        super().follow(trained)
         for name, source in self._types.items():
             source.follow(trained and {"times": [], **trained.get("types", {}).get(name, {})})
 
@@ -91,7 +92,7 @@ class TypedSource(Source):
 
     def find_edge_ids(self, guard: Guard) -> None:
         relations = set(self.relations)
-        for entry in self._lists:
+        for entry in self._in_turn():
             sides = [
                 side for side in (0, 1) if self._types[entry.relation[2 * side]].needs_edge_ids
             ]
@@ -113,7 +114,7 @@ class TypedSource(Source):
 
     def edge_sets(self) -> Iterator[EdgeSet]:
         names = list(self._types)
-        for relation, reader, split in self._lists:
+        for relation, reader, split in self._in_turn():
             types = names.index(relation.src), names.index(relation.dst)
             by_id = [
                 reader.edges_have_ids or self._types[name].needs_edge_ids for name in relation[::2]
@@ -124,8 +125,17 @@ class TypedSource(Source):
                 if other[::2] == relation[::2] and relation.name in ("", other.name)
             }
             yield EdgeSet(reader, split, by_id, types, numbers)
-            if relation.name and "edges" in reader.schema:
-                self.schema.setdefault("ends", {}).setdefault(str(relation), reader.schema["edges"])
+
+    def _in_turn(self) -> Iterator[EdgeList]:
+        """Yield the lists. Each finds its ends by the names that they have had in its relation."""
+        for entry in self._lists:
+            relation, reader = str(entry.relation), entry.reader
+            known = self.schema.get("ends", {}) | self._trained.get("ends", {})
+            if relation in known:
+                reader.follow({"edges": known[relation]})
+            yield entry
+            if entry.relation.name and "edges" in reader.schema:
+                self.schema.setdefault("ends", {}).setdefault(relation, reader.schema["edges"])
 
     def edges(self, mine: Turns, nodes: int) -> Iterator[Edges | None]:
         return iter(())  # The sources of `edge_sets` have them all.
@@ -139,7 +149,7 @@ class TypedSource(Source):
     def nodes(self) -> Nodes:
         for name, source in self._types.items():
             if ends := [end.ids for end in self._ends if end.node_type == name]:
-                source.edge_ids = [pc.unique(pa.concat_arrays(ends))] * 2
+                source.edge_ids = [union(ends)] * 2
         read = {name: source._nodes() for name, source in self._types.items()}
         self._check_types({name: ids for name, (ids, _, _) in read.items()})
         labelled = [name for name, (_, labels, _) in read.items() if labels and labels.known.any()]
@@ -161,7 +171,7 @@ class TypedSource(Source):
         for name, source in self._types.items():
             ids = nodes[name].ids
             for where, header in source.id_columns if not self.settings.id else ():
-                require_own_type(where, header, name, self._types)
+                require_own_type(where, header, name, self._types, self.schema.get("ends", {}))
             has_text_ids = ids.values is not None and is_text(ids.values)
             self.node_types.append(NodeType(name, ids.count, source.width, has_text_ids))
             self.origins.append((ids.origin, ids.values is None))
@@ -206,7 +216,7 @@ class TypedSource(Source):
             if len(end.ids) == 0 or whole_numbers(end.ids)[1].all():
                 continue  # Numbers say nothing about their type.
             own = [other.ids for other in self._ends if other is not end and other[0] == end[0]]
-            if any(pc.any(pc.is_in(end.ids, theirs)).as_py() for theirs in own):
+            if any(pc.any(pc.is_in(end.ids, theirs.cast(end.ids.type))).as_py() for theirs in own):
                 continue
             for name, theirs in ids.items():
                 if name == end.node_type or (theirs.find(end.ids) < 0).any():

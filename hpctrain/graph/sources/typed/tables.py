@@ -39,7 +39,7 @@ class RelationTables(TableSource):
     def _end_columns(self, table: Table) -> list[int]:
         taken = self.edge_columns(table).taken
         settings = settings_for_ends(table, self._relation, self.settings)
-        columns = end_columns(table, settings, (), taken)
+        columns = end_columns(table, settings, self._known_ends(), taken)
         if table.names:
             self.schema.setdefault("edges", [table.names[column] for column in columns])
         if is_guessed(table, settings, (), len(taken)):
