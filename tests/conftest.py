@@ -13,7 +13,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("support", "graphs", "nodes", "sandbox", "campaign", "loop_programs")
+pytest.register_assert_rewrite(
+    *"support graphs nodes sandbox campaign loop_programs layer_cases modelled_gpu".split()
+)
 
 
 @pytest.fixture
@@ -69,12 +71,23 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item, marker in markers.items() if not marker or size in marker.args]
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+@pytest.fixture(autouse=True)
+def gpu(request):
+    """Yield the modelled GPU, if a test that is marked `gpu` runs on that."""
+    if not request.node.get_closest_marker("gpu"):
+        yield None
+        return
+    import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("there is no CUDA device")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from modelled_gpu import modelled_gpu
+
+        with modelled_gpu() as model:
+            yield model
+    elif torch.cuda.is_available():
+        yield None
+    else:
+        pytest.skip("there is no CUDA device; `make test-gpu` models one")
 
 
 def pytest_runtest_logreport(report):

@@ -27,11 +27,13 @@ def main(words: Sequence[str]) -> None:
     from hpctrain.runs.preemption import SIGNALS
     from hpctrain.storage import files, visibility
     from hpctrain.tables import predictions
+    from hpctrain.workloads.gpu_memory import explaining_full_gpu
 
     with (
         SIGNALS.listen(),
         Guard(timeout=found.timeout, warn_after=found.warn_after) as guard,
         SIGNALS.abandoning("predicting"),
+        explaining_full_gpu(found),
     ):
         agreement.require_visible(guard, found.run)
         path = RunFolder(found.run).config

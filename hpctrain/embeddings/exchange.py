@@ -15,6 +15,8 @@ from hpctrain.embeddings.modules import Fetched, ShardedEmbedding
 from hpctrain.embeddings.table import GrowingTable
 from hpctrain.guard import Guard
 from hpctrain.guard.protocol.values import bytes_of
+from hpctrain.training.device_routes import send_rows
+from hpctrain.training.devices import fits_on, gpu_sharers
 from hpctrain.training.gradients import own_weight
 
 
@@ -59,6 +61,8 @@ def fetch_rows(
     if not modules or not all(table in modules for table in ids):
         raise ValueError("The keys of ids must be sharded tables inside the model.")
     settle(guard, modules)
+    if gpus := [module._device for module in modules if module._device.type == "cuda"]:
+        gpu_sharers(guard, gpus[0])
     indexes, orders, requests = [], [], []
     for module in modules:
         wanted = module._row_ids(ids.get(module, torch.empty(0, dtype=torch.int64)))
@@ -83,18 +87,19 @@ def fetch_rows(
             counts = np.bincount(repeats, asked[:, 1], index.count).astype(np.int64)
         places = table.places(index.ids[: index.count], counts)
         module._receipt = _Receipt(sent, received, repeats, places)
-        responses.append((table.rows(places[repeats]), received))
+        table.move_to(module._device, functools.partial(fits_on, guard, module._device))
+        responses.append((table.rows(places[repeats]).to(module._device), received))
 
-    replies = _exchange(guard, responses, [sent for _, sent in requests])
+    replies = _exchange_tensors(guard, responses, [sent for _, sent in requests])
     for module, index, order, (rows, _) in zip(modules, indexes, orders, replies, strict=True):
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
-        module._fetched = Fetched(index, places, torch.from_numpy(rows).requires_grad_())
+        module._fetched = Fetched(index, places, rows.requires_grad_())
 
 
 def distinct_rows(
     guard: Guard, module: ShardedEmbedding, ids: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, np.ndarray]:
     """Fetch the rows of ids that are all different. Return them, and each id's place. Collective.
 
     The module keeps only the rows' gradient, so the rows are freed as soon as the caller is done.
@@ -104,7 +109,7 @@ def distinct_rows(
     assert fetched and len(fetched.rows) == len(ids)
     stand_in = fetched.rows.new_empty(()).expand_as(fetched.rows).requires_grad_()
     module._fetched = fetched._replace(rows=stand_in)
-    return _PassGradient.apply(stand_in, fetched.rows.detach()), torch.from_numpy(fetched.places)
+    return _PassGradient.apply(stand_in, fetched.rows.detach()), fetched.places
 
 
 class _PassGradient(torch.autograd.Function):
@@ -138,32 +143,52 @@ def update_rows(guard: Guard, model: torch.nn.Module, weight: Any = 1) -> None:
     used = [bool(weight and one._fetched and one._fetched.rows.grad is not None) for one in modules]
     total, *users = guard.allreduce(np.array([weight, *used], float))
     shares = [weight / total if is_used else None for is_used in used]
-    arrived = _exchange(guard, list(map(_take_gradient, modules, shares)), None)
+    arrived = _exchange_tensors(guard, list(map(_take_gradient, modules, shares)), None)
     for module, is_used, (rows, counts) in zip(modules, users, arrived, strict=True):
         receipt = module._receipt
         repeats, places = receipt.repeats, receipt.places
         if len(rows) < len(repeats):  # Adam must not move the rows that have no gradient.
             kept, repeats = np.unique(repeats[np.repeat(counts > 0, receipt.received)], False, True)
             places = places[kept]
-        sums = np.zeros((len(places), rows.shape[1]), rows.dtype)
-        kernels.add_rows(rows, repeats, sums)
+        sums = rows.new_zeros(len(places), rows.shape[1])
+        if rows.is_cuda:  # Unlike index_add_, this adds in a fixed order.
+            positions = torch.from_numpy(repeats).to(rows.device, non_blocking=True)
+            sums.index_put_((positions,), rows, accumulate=True)
+        else:
+            kernels.add_rows(rows.numpy(), repeats, sums.numpy())
         if is_used:
             module._table.update(places, sums, module.lr)
 
 
 # This is a table's rows, and how many of them go to each rank or come from it.
 RankedRows = tuple[np.ndarray, np.ndarray]
+RankedTensor = tuple[torch.Tensor, np.ndarray]
 
 
-def _take_gradient(module: ShardedEmbedding, share: float | None) -> RankedRows:
+def _take_gradient(module: ShardedEmbedding, share: float | None) -> RankedTensor:
     """Return `share` of the fetched rows' gradient, sorted by owner, and let go of those rows."""
     fetched, module._fetched = module._fetched, None
-    receipt, shape = module._receipt, module._table.shape
-    if share is None:
-        return np.empty((0, shape.dim), shape.dtype), 0 * receipt.sent
-    assert fetched and fetched.rows.grad is not None
+    assert fetched
+    if share is None or fetched.rows.grad is None:
+        return fetched.rows.new_empty(0, module.dim), 0 * module._receipt.sent
     scaled, fetched.rows.grad = fetched.rows.grad.mul_(share), None
-    return scaled.numpy(), receipt.sent
+    return scaled, module._receipt.sent
+
+
+def _exchange_tensors(
+    guard: Guard, tables: list[RankedTensor], expected: list[np.ndarray] | None
+) -> list[RankedTensor]:
+    """Like `_exchange`. Rows on a GPU go by its route, one table after the other."""
+    if all(rows.is_cpu for rows, _ in tables):
+        arrived = _exchange(guard, [(rows.numpy(), counts) for rows, counts in tables], expected)
+        return [(torch.from_numpy(rows), counts) for rows, counts in arrived]
+    if expected is None:
+        sent, ones = np.column_stack([counts for _, counts in tables]), np.ones(guard.size, int)
+        expected = list(guard.internals.exchange_rows(sent, ones, ones)[0].T)
+    return [
+        (send_rows(guard, rows, counts, received), received)
+        for (rows, counts), received in zip(tables, expected, strict=True)
+    ]
 
 
 def _exchange(

@@ -41,6 +41,7 @@ class ShardedEmbedding(torch.nn.Module):
 
     The rows are not parameters. In each step, call `fetch_rows` before the forward pass and
     `update_rows` after the backward pass. Those calls are collective. Calling the module is not.
+    If the module is moved to a GPU, on all ranks, its rows are kept there as long as they fit.
 
     Args:
         dim: The width of a row.
@@ -81,13 +82,19 @@ class ShardedEmbedding(torch.nn.Module):
         self.dim, self.lr = dim, float(lr)
         self._table: Table = FixedTable(shape) if rows else GrowingTable(shape)
         self._fetched: Fetched | None = None
+        self._device = torch.device("cpu")
         self._receipt: Any = None  # `update_rows` needs this record of the last fetch.
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """Return a row for each id, on the ids' device."""
         rows, places = self._find(ids)
-        found = rows.index_select(0, places) if rows.is_cuda else _Rows.apply(rows, places)
+        found = rows[places] if rows.is_cuda else _Rows.apply(rows, places)
         return found.view(*ids.shape, self.dim)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> ShardedEmbedding:
+        """Follow `to`, `cuda` and `cpu`. The rows move at the next fetch."""
+        self._device = fn(torch.empty(0, device=self._device)).device
+        return super()._apply(fn, recurse)
 
     def _find(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         fetched = self._fetched
@@ -97,7 +104,9 @@ class ShardedEmbedding(torch.nn.Module):
                 "These ids have not been fetched. Before each forward pass, every rank calls "
                 "hpctrain.sparse.fetch_rows(run, model, {table: ids})."
             )
-        return fetched.rows.to(ids.device), torch.from_numpy(fetched.places[places]).to(ids.device)
+        return fetched.rows.to(ids.device), torch.from_numpy(fetched.places[places]).to(
+            ids.device, non_blocking=True
+        )
 
     def _row_ids(self, ids: torch.Tensor) -> np.ndarray:
         if ids.is_floating_point():

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from hpctrain.checkpoint import Sharded
 from hpctrain.embeddings import kernels
+from hpctrain.embeddings.device_rows import DeviceRows
 from hpctrain.embeddings.index import Index
 from hpctrain.errors import InputError
 from hpctrain.numerics import keyed
@@ -43,6 +45,8 @@ class Table(abc.ABC):
         self.is_settled = False
         self.columns = self._new_columns(0)
         self._loaded = np.empty(0, np.int64)
+        self._on_device: DeviceRows | None = None
+        self._placed: tuple[torch.device, int] | None = None
 
     def _new_columns(self, room: int) -> dict[str, np.ndarray]:
         names = ("weight", *OPTIMIZERS[self.shape.optimizer])
@@ -65,21 +69,44 @@ class Table(abc.ABC):
     @abc.abstractmethod
     def _ids(self) -> np.ndarray: ...
 
-    def rows(self, places: np.ndarray) -> np.ndarray:
+    def move_to(self, device: torch.device, fits: Callable[[int], bool]) -> None:
+        """Keep the rows on a GPU if their bytes fit there. Call it again after the table grows."""
+        if self._placed != (placed := (device, len(self.columns["weight"]))):
+            self._leave_device()
+            self._placed = placed
+            if device.type == "cuda" and fits(placed[1] * self.shape.row_bytes):
+                self._on_device = DeviceRows(self.columns, device)
+        if self._on_device:
+            self._on_device.add_new(self.columns, self.count)
+
+    def _leave_device(self) -> None:
+        if self._on_device:
+            self._on_device.write_back(self.columns)
+        self._on_device = self._placed = None
+
+    def rows(self, places: np.ndarray) -> torch.Tensor:
+        if self._on_device:
+            return self._on_device.rows(places)
         out = np.empty((len(places), self.shape.dim), self.shape.dtype)
         kernels.gather(self.columns["weight"], places, out)
-        return out
+        return torch.from_numpy(out)
 
-    def update(self, places: np.ndarray, gradients: np.ndarray, lr: float) -> None:
+    def update(self, places: np.ndarray, gradients: torch.Tensor, lr: float) -> None:
         self.steps += 1
         kind = list(OPTIMIZERS).index(self.shape.optimizer)
         weights, *state = self.columns.values()
         if kind == kernels.ADAM:
             first, second = (1 - beta**self.steps for beta in kernels.BETAS)
             lr *= second**0.5 / first
-        kernels.update(kind, float(lr), places, gradients, weights, *[*state, weights, weights][:2])
+        if self._on_device:
+            self._on_device.update(places, gradients, lr)
+        else:
+            arrays = gradients.cpu().numpy(), weights, *[*state, weights, weights][:2]
+            kernels.update(kind, float(lr), places, *arrays)
 
     def state(self) -> dict[str, Any]:
+        if self._on_device:
+            self._on_device.write_back(self.columns)
         columns = {name: column[: self.count] for name, column in self.columns.items()}
         rows = Sharded(self._ids() if self.is_settled else self._loaded, columns, self.owners)
         return {"rows": rows, "steps": self.steps, "size": self.shape.rows}
@@ -97,7 +124,7 @@ class Table(abc.ABC):
             raise InputError(f"a table was saved as {saved}, but is now {own}.\nChange it back.")
         self.columns = {name: np.ascontiguousarray(column) for name, column in rows.values.items()}
         self.steps, self.count, self._loaded = state["steps"], len(rows.ids), rows.ids
-        self.is_settled = False
+        self.is_settled, self._on_device, self._placed = False, None, None
 
 
 class FixedTable(Table):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import secrets
 import weakref
@@ -53,6 +54,13 @@ class Hosts:
         self.local_rank = position - int(self.starts[self.index])
         self.peers = self.ranks[self.starts[:-1] + self.local_rank % np.diff(self.starts)]
         self._budget = my_budget(guard)
+
+    def alone(self) -> Hosts:
+        """Return the hosts as if this rank were the only one. The methods stay collective."""
+        alone = copy.copy(self)
+        alone.ranks = alone.members = alone.peers = np.array([self.guard.rank])
+        alone.starts, alone.index, alone.local_rank = np.arange(2), 0, 0
+        return alone
 
     def __len__(self) -> int:
         return len(self.peers)

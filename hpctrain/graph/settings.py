@@ -227,8 +227,8 @@ class GraphSettings(StorageSettings, NeuralSettings):
     )
     kernels: str = setting(
         "auto",
-        ("auto", "numba", "torch"),
-        "which kernels to use; auto means numba on a CPU and torch on a GPU",
+        ("auto", "numba", "torch", "triton"),
+        "which kernels to use; auto means numba on a CPU and triton on a GPU",
         may_change_on_resume=True,
     )
 

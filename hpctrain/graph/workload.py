@@ -119,6 +119,7 @@ class GraphWorkload(NeuralWorkload):
                 f"{_describe_rows(types)}, {task.describe_step()}; "
                 f"{describe_fan_out(settings.fan_out or ())}{' of each relation' * types.is_typed}",
                 *task.notes(),
+                *["each GPU holds the whole graph"] * assembly.is_replicated,
             ],
             recorded={
                 "workload": "graph",

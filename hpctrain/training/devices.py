@@ -12,6 +12,7 @@ from hpctrain.errors import InputError
 from hpctrain.guard import Guard
 from hpctrain.guard.placement import ASK_FOR_GPUS, my_gpu, my_threads
 from hpctrain.guard.protocol.values import remember_gpu
+from hpctrain.text import name_ranks
 
 _sharers: weakref.WeakKeyDictionary[Guard, int] = weakref.WeakKeyDictionary()
 
@@ -71,6 +72,20 @@ def fits_on(guard: Guard, device: torch.device, size: int) -> bool:
         return True
     free, total = torch.cuda.mem_get_info(device)
     return size <= min(free, total // gpu_sharers(guard, device)) // 2
+
+
+def fits_on_all(guard: Guard, device: torch.device, size: int) -> bool:
+    """Return whether `fits_on` is true on all ranks. On GPUs, it is collective."""
+    return device.type != "cuda" or bool(guard.allreduce(fits_on(guard, device, size), "min"))
+
+
+def first_problem(guard: Guard, problem: str | None) -> str | None:
+    """Return the lowest rank's problem on all ranks, with the ranks that have it. Collective."""
+    problems = guard.allgather(problem)
+    if (first := next(filter(None, problems), None)) is None:
+        return None
+    ranks = [rank for rank, theirs in enumerate(problems) if theirs == first]
+    return first if len(ranks) == guard.size else f"on {name_ranks(ranks)}, {first}"
 
 
 class SideStream:

@@ -15,7 +15,7 @@ from hpctrain.checkpoint.lazy_modules import share_initialized
 from hpctrain.errors import InputError
 from hpctrain.guard import Guard
 from hpctrain.guard.reports import as_number
-from hpctrain.training import gradient_routes
+from hpctrain.training import device_routes
 
 BUCKET_BYTES = 25 << 20
 
@@ -80,7 +80,7 @@ def average_gradients(
             buffers = model.buffers() if isinstance(model, torch.nn.Module) else ()
             share_initialized(guard, [*parameters, *buffers])
         for bucket in buckets(dense):
-            unflatten(gradient_routes.add_up(guard, flatten(bucket, weight / total)), bucket)
+            unflatten(device_routes.add_up(guard, flatten(bucket, weight / total)), bucket)
         for parameter in sparse:
             average_sparse(guard, parameter, weight / total)
     return total

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from hpctrain.checkpoint.lazy_modules import seed_lazy_modules, share_initialized
 from hpctrain.checkpoint.state import broadcast_state
 from hpctrain.guard import Guard
-from hpctrain.training import gradient_routes, gradients
+from hpctrain.training import device_routes, gradients
 
 
 class DataParallel(torch.nn.Module):
@@ -115,11 +115,11 @@ class _Sender:
         self._missing = [len(bucket) for bucket in self._buckets]
         self._guard, self._route = model._guard, None
         if parameters and model._guard.size > 1:
-            self._route = gradient_routes.route_for(model._guard, parameters[0].device)
+            self._route = device_routes.route_for(model._guard, parameters[0].device)
         if self._route == "nccl":  # The hooks run in autograd's threads, so they send no headers.
             sizes = [sum(parameter.numel() for parameter in bucket) for bucket in self._buckets]
             call = f"backward({sum(sizes)} gradients in {len(sizes)} buckets) by nccl"
-            gradient_routes.announce(model._guard, call)
+            device_routes.announce(model._guard, call)
         self._started: list[Callable[[], torch.Tensor]] = []  # Each waits for its bucket's sum.
         self._progress: Callable[[], object] = lambda: None
 
@@ -156,7 +156,7 @@ class _Sender:
             work = dist.all_reduce(flat, async_op=True)
             self._started.append(lambda: (work.wait(), flat)[1])
         elif self._route == "mpi" and is_on_route:  # It has no non-blocking sum of GPU memory.
-            self._started.append(functools.partial(gradient_routes.add_up, self._guard, flat))
+            self._started.append(functools.partial(device_routes.add_up, self._guard, flat))
         else:
             pending = self._channel.allreduce(flat)
             self._started.append(pending.wait)

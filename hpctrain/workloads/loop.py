@@ -21,6 +21,7 @@ from hpctrain.runs.run import Run
 from hpctrain.settings import split_by_effect
 from hpctrain.text import counted, format_metrics, show
 from hpctrain.workloads.divergence import DivergenceCheck
+from hpctrain.workloads.gpu_memory import explaining_full_gpu
 from hpctrain.workloads.mistakes import StateAliases, digest_input_files
 from hpctrain.workloads.progress import Progress
 from hpctrain.workloads.watching import Watching
@@ -63,7 +64,7 @@ class _TrainingLoop:
 
     def train(self) -> None:
         run, workload, settings = self._run, self._workload, self._settings
-        with run:
+        with run, explaining_full_gpu(settings):
             self._start_progress()
             for epoch in run.epochs(settings.num_epochs):
                 for batch in run.steps(self._setup.data):
@@ -92,7 +93,7 @@ class _TrainingLoop:
             from hpctrain.training.devices import set_threads
 
             set_threads(run)
-        with SIGNALS.abandoning("loading the data"):
+        with SIGNALS.abandoning("loading the data"), explaining_full_gpu(settings):
             self._setup = setup = _checked(self._workload.build(run), name)
         self._divergence = DivergenceCheck(run, setup.state, settings)
         self._watching = Watching(settings.watch, setup.watch, settings.patience)

@@ -95,10 +95,10 @@ class Objective:
 
     def _losses(self, outputs: torch.Tensor, labels: np.ndarray, reduction: str) -> torch.Tensor:
         if self.task == "classes":
-            classes = torch.from_numpy(labels).to(outputs.device, torch.int64)
+            classes = torch.from_numpy(labels).long().to(outputs.device, non_blocking=True)
             return functional.cross_entropy(outputs, classes, reduction=reduction)
         standardized = (labels.astype(np.float64) - self.centre) / self.spread
-        targets = torch.from_numpy(standardized).to(outputs)
+        targets = torch.from_numpy(standardized).to(outputs, non_blocking=True)
         if self.task == "regression":
             return functional.mse_loss(outputs, targets, reduction=reduction)
         is_known = (~targets.isnan()).to(outputs)  # A missing entry adds nothing to the loss.

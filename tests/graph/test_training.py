@@ -140,16 +140,6 @@ def test_bfloat16_follows_float32_and_warns_of_a_cpu_without_it(comm, shared, mo
     np.testing.assert_allclose(losses(shared / "bfloat16"), losses(shared / "float32"), rtol=0.01)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("resident", [True, False])
-def test_a_gpu_gives_the_losses_of_a_cpu(comm, shared, monkeypatch, resident):
-    settings = {"global_batch_size": 25, "max_steps": 20}
-    train(comm, shared / "cpu", random_graph(), **settings)
-    monkeypatch.setattr("hpctrain.graph.sampling.loading.fits_on", lambda *_: resident)
-    train(comm, shared / "gpu", random_graph(), device="cuda", **settings)
-    assert_same_records(shared / "gpu", shared / "cpu")
-
-
 @pytest.mark.parametrize(("name", "target"), [("cora", 0.78), ("pubmed", 0.74)])
 @pytest.mark.exactly_ranks(2)
 @pytest.mark.long

@@ -15,6 +15,7 @@ from hpctrain.cluster import mpi, resources, ucx
 from hpctrain.cluster import network as node_network
 from hpctrain.jobs.doctor import folder, hardware, network, software
 from hpctrain.jobs.doctor.check import Check
+from hpctrain.jobs.doctor.gpus import check_gpus
 from hpctrain.jobs.doctor.report import Report
 from hpctrain.storage import visibility
 
@@ -164,9 +165,9 @@ def test_the_lowest_limit_on_open_files_counts(guard, monkeypatch, limits, statu
 def test_missing_and_unusable_gpus_are_found(
     guard, monkeypatch, gpus, is_usable, status, finding, remedy
 ):
-    monkeypatch.setattr(hardware, "_gpus", lambda: list(gpus[guard.rank]))
+    monkeypatch.setattr("hpctrain.jobs.doctor.gpus.granted", lambda: list(gpus[guard.rank]))
     monkeypatch.setattr(hardware.torch.cuda, "is_available", lambda: is_usable)
-    assert_found(hardware.check_gpus(guard), status, finding, remedy)
+    assert_found(next(check_gpus(guard)), status, finding, remedy)
 
 
 @pytest.mark.mpi

@@ -13,7 +13,7 @@ from hpctrain.training import (
     DataParallel,
     all_finite,
     average_gradients,
-    gradient_routes,
+    device_routes,
     gradients,
     loader,
 )
@@ -129,21 +129,21 @@ def test_data_parallel_takes_the_route_too(comm, monkeypatch, route):
 
 
 @pytest.mark.exactly_ranks(2)
-@pytest.mark.parametrize("fault", ["wrong sum", "failed", "took more than"])
+@pytest.mark.parametrize("fault", ["wrong result", "failed", "took more than"])
 def test_all_ranks_leave_a_route_that_fails_its_trial_on_one(comm, monkeypatch, capfd, fault):
-    def faulty(flat):
-        all_reduce(flat)
+    def faulty(flat, letters):
+        exchange(flat, letters)
         if comm.rank == 1 and fault == "failed":
             raise RuntimeError("invalid device ordinal")
-        if comm.rank == 1 and fault == "wrong sum":
-            flat[-1] = 0
+        if comm.rank == 1 and fault == "wrong result":
+            flat[-1] = -1
         elif comm.rank == 1:
             released.wait()
 
-    all_reduce, released = torch.distributed.all_reduce, threading.Event()
+    exchange, released = torch.distributed.all_to_all_single, threading.Event()
     monkeypatch.setenv("HPCTRAIN_GRADIENTS", "nccl")
-    monkeypatch.setattr(torch.distributed, "all_reduce", faulty)
-    monkeypatch.setattr(gradient_routes, "TRIAL_SECONDS", 2 if "took" in fault else 60)
+    monkeypatch.setattr(torch.distributed, "all_to_all_single", faulty)
+    monkeypatch.setattr(device_routes, "TRIAL_SECONDS", 2 if "took" in fault else 60)
     parameter = torch.zeros(3, requires_grad=True)
     parameter.grad = torch.full((3,), float(comm.rank))
     with Guard(comm) as guard:

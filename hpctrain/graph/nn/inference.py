@@ -16,7 +16,7 @@ from hpctrain.graph.sampling.node_rows import NodeRows
 from hpctrain.graph.sampling.relations import RelationLists
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.guard.placement import my_budget
-from hpctrain.training.devices import fits_on
+from hpctrain.training.devices import fits_on_all
 
 CHUNK_BYTES = 1 << 29  # The size of a chunk's input rows if every edge needed a row of its own.
 _PROJECTED_VALUES = 1 << 20
@@ -162,7 +162,7 @@ class Inference:
                 "a layer's output",
                 "Use more nodes, or pass --stage-dir with a folder on each node's own disk.",
             )
-        is_on_gpu = device.type == "cuda" and fits_on(shard.guard, device, size)
+        is_on_gpu = device.type == "cuda" and fits_on_all(shard.guard, device, size)
         shape = 0 if is_on_gpu else rows, width
         array = hosts.empty(shape, f"f{shard.dtype.itemsize}", folder if is_large else None)
         if is_on_gpu:

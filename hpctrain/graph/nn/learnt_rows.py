@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 import numpy as np
 import torch
 
@@ -34,7 +36,13 @@ class LearntRows(NodeIdInputs):
             seed=settings.seed,
             dtype=shard.dtype,
         )
-        require_memory_for(shard.guard, self.table)
+        require_memory_for(shard.guard, self.table.to(shard.indices.device))
+
+    def on(self, shard: Shard) -> LearntRows:
+        """Return the same table, for samples of another copy of the graph."""
+        other = copy.copy(self)
+        other._shard = shard
+        return other
 
     def fetch(self, sampled: Neighbourhood) -> Neighbourhood:
         """Replace the ids that `locate` gave with their current rows.
@@ -65,4 +73,4 @@ class LearntRows(NodeIdInputs):
         `update` applies the gradients of the last call's rows.
         """
         rows, places = distinct_rows(self._shard.guard, self.table, torch.tensor(ids))
-        return rows.to(self._shard.indices.device), places.to(self._shard.indices)
+        return rows, self._shard.to_ids(places)

@@ -1,4 +1,4 @@
-"""The operations of a training step. `NumbaOps` and `TorchOps` give the same results."""
+"""The operations of a training step. All implementations give the same results."""
 
 from __future__ import annotations
 

@@ -29,6 +29,10 @@ class Resident(NamedTuple):
     cached: torch.Tensor
     rows: int
 
+    @classmethod
+    def nothing(cls, ids: torch.Tensor) -> Resident:
+        return cls(0, 0, ids[:0], ids[:0], 0)
+
 
 def relabel_in_torch(ids: torch.Tensor, resident: Resident) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the sorted unique ids that are not resident, and the row of each of `ids`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -62,6 +62,27 @@ class SamplingOps(Protocol):
         """
 
 
+@runtime_checkable
+class PaddingOps(Protocol):
+    """Sampling and relabelling that wait for the device once, and not twice."""
+
+    def sample_padded(
+        self,
+        indptr: torch.Tensor,
+        indices: torch.Tensor,
+        rows: torch.Tensor,
+        keys: torch.Tensor,
+        fan_out: int,
+        stream: np.uint64,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Like `sample`, but the sampled neighbours may be followed by repeats of `rows`."""
+
+    def relabel_padded(
+        self, nodes: torch.Tensor, indptr: torch.Tensor, padded: torch.Tensor
+    ) -> Relabelled:
+        """Like `relabel`, for the result of `sample_padded` on the rows `nodes`."""
+
+
 class NumbaSampling:
     """The implementation of `SamplingOps` for a CPU, and for ids of `id_type`."""
 
@@ -101,7 +122,7 @@ class NumbaSampling:
         self, nodes: torch.Tensor, neighbours: torch.Tensor, resident: Resident | None = None
     ) -> Relabelled:
         ids = torch.cat([nodes, neighbours]).to(self.id_type)
-        unique_ids, rows = relabel_compiled(ids, resident or _nothing(ids))
+        unique_ids, rows = relabel_compiled(ids, resident or Resident.nothing(ids))
         return unique_ids, rows[: len(nodes)], rows[len(nodes) :]
 
 
@@ -158,12 +179,8 @@ class TorchSampling:
         self, nodes: torch.Tensor, neighbours: torch.Tensor, resident: Resident | None = None
     ) -> Relabelled:
         ids = torch.cat([nodes, neighbours])
-        unique_ids, rows = relabel_in_torch(ids, resident or _nothing(ids))
+        unique_ids, rows = relabel_in_torch(ids, resident or Resident.nothing(ids))
         return unique_ids, rows[: len(nodes)], rows[len(nodes) :]
-
-
-def _nothing(ids: torch.Tensor) -> Resident:
-    return Resident(0, 0, ids[:0], ids[:0], 0)
 
 
 def sampled_indptr(indptr: torch.Tensor, rows: torch.Tensor, fan_out: int) -> torch.Tensor:

@@ -12,6 +12,7 @@ from hpctrain.graph.ops.interface import (
     Block,
     Dropout,
     Inputs,
+    Mean,
     WeightedSum,
 )
 from hpctrain.graph.ops.sampling import TorchSampling
@@ -22,9 +23,7 @@ class TorchOps(TorchSampling):
     """The implementation of `Ops` for any torch device."""
 
     def gather_mean(self, table: torch.Tensor, extra: torch.Tensor, block: Block) -> torch.Tensor:
-        if len(extra):
-            table, block = self._rows_in_use(table, extra, block)
-        return _mean(table, block)
+        return self._aggregate((table, extra), block, Mean(), table.dtype)
 
     def segment_sums(
         self,
@@ -67,30 +66,29 @@ class TorchOps(TorchSampling):
         dropout: Dropout | None,
         in_bfloat16: bool = False,
     ) -> torch.Tensor:
-        (table, extra), has_heads = inputs, isinstance(aggregation, Attention)
-        # Joining, converting or scoring whole tables would go through all features at every step.
-        has_unused_rows = len(table) > len(block.dst_index) + len(block.indices)
-        if len(extra) or table.dtype != weight.dtype or (has_heads and has_unused_rows):
-            table, block = self._rows_in_use(table, extra, block)
-            table = table.to(weight.dtype)
         if isinstance(aggregation, Attention):
+            table, block = self._one_table(inputs, block, weight.dtype, only_used=True)
             rows = self._attend(table, block, aggregation.vectors)
-        elif isinstance(aggregation, WeightedSum):
-            sums = self.segment_sums(table, block.indptr, block.indices, aggregation.edges)
-            rows = (
-                sums * aggregation.scales[:, None]
-                + table.index_select(0, block.dst_index) * aggregation.own[:, None]
-            )
         else:
-            rows = _mean(table, block)
+            rows = self._aggregate(inputs, block, aggregation, weight.dtype)
         if in_bfloat16:
             rows, weight = rows.bfloat16(), weight.bfloat16()
-        if has_heads:
+        if isinstance(aggregation, Attention):
             by_head = weight.unflatten(1, (len(rows), -1)).transpose(0, 1)
             h = (rows @ by_head).transpose(0, 1).flatten(1).to(bias.dtype) + bias
         else:
             h = (rows @ weight).to(bias.dtype) + bias
         return h if dropout is None else self.activate(h, block.dst_keys, dropout)
+
+    def _aggregate(
+        self, inputs: Inputs, block: Block, aggregation: Mean | WeightedSum, dtype: torch.dtype
+    ) -> torch.Tensor:
+        table, block = self._one_table(inputs, block, dtype)
+        if isinstance(aggregation, Mean):
+            return _mean(table, block)
+        sums = self.segment_sums(table, block.indptr, block.indices, aggregation.edges)
+        own_rows = table.index_select(0, block.dst_index)
+        return sums * aggregation.scales[:, None] + own_rows * aggregation.own[:, None]
 
     def _attend(self, table: torch.Tensor, block: Block, vectors: torch.Tensor) -> torch.Tensor:
         """Return the aggregation `Attention`, with one matrix for each head."""
@@ -111,14 +109,22 @@ class TorchOps(TorchSampling):
         denominators = own_weights.index_add(0, edge_dst, weights)
         return (sums + own_rows * own_weights.T[..., None]) / denominators.T[..., None]
 
-    def _rows_in_use(
-        self, table: torch.Tensor, extra: torch.Tensor, block: Block
+    def _one_table(
+        self, inputs: Inputs, block: Block, dtype: torch.dtype, only_used: bool = False
     ) -> tuple[torch.Tensor, Block]:
-        """Copy the rows that the block uses into one table, and return the block for that."""
-        used, dst_index, indices = self.relabel(block.dst_index.long(), block.indices.long())
-        local_count = int((used < len(table)).sum())
+        """Return the inputs as one table of `dtype`, and the block for that table.
+
+        Joining, converting or scoring whole tables would go through all features at every step, so
+        only the rows in use are copied.
+        """
+        table, extra = inputs
+        has_unused_rows = len(table) > len(block.dst_index) + len(block.indices)
+        if not (len(extra) or table.dtype != dtype or (only_used and has_unused_rows)):
+            return table, block
+        used, dst_index, indices = self.relabel(block.dst_index, block.indices)
+        local_count = int((used < len(table)).sum()) if len(extra) else len(used)
         table = torch.cat([table[used[:local_count]], extra[used[local_count:] - len(table)]])
-        return table, block._replace(dst_index=dst_index, indices=indices)
+        return table.to(dtype), block._replace(dst_index=dst_index, indices=indices)
 
 
 def _mean(table: torch.Tensor, block: Block) -> torch.Tensor:

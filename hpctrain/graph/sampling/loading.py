@@ -17,7 +17,7 @@ from hpctrain.graph.settings import StorageSettings
 from hpctrain.graph.store import Store, damaged
 from hpctrain.guard import Guard
 from hpctrain.text import say
-from hpctrain.training.devices import fits_on, gpu_sharers
+from hpctrain.training.devices import fits_on_all, gpu_sharers
 
 # For each local node: its edge offset, key, label, split and degree, and an evaluation's row maps.
 _BYTES_PER_NODE = 32
@@ -113,7 +113,7 @@ def load_shard(
             read_features(store, first, stop, table[own])
     guard.barrier()
     fill_cache(shard, cached, table[resident:].numpy())
-    if not (stay_in_store or folder) and fits_on(guard, device, table.nbytes):
+    if fits_on_all(guard, device, table.nbytes) and not (on_cpus or storage.features_on_disk):
         shard.features = table.to(device)
     return shard
 

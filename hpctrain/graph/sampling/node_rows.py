@@ -21,7 +21,7 @@ class NodeRows:
         shard: The host's share of the graph.
         ops: The kernels to use.
         table: The rows of local nodes in the order of their ids, followed by those of `cached`. It
-            may be in host memory while the ids are on a GPU.
+            may be in host memory while the ids are on a GPU, and then it is so on all ranks.
         own_rows: The rows of `table` that belong to this rank's own nodes.
         row_of: The row of each local node. It is None if every local node has a row.
         cached: The remote nodes that have a row, sorted.
@@ -124,10 +124,9 @@ class NodeRows:
 
     def fetch(self, nodes: torch.Tensor) -> torch.Tensor:
         """Return the rows of `nodes`, in order, from their hosts. Collective."""
-        route = self.shard.route_to_hosts(nodes.cpu().numpy())
-        requested = self._rows_of(self.shard.to_ids(route.asked))
-        replies = self.table.index_select(0, requested.to(self.table.device))
-        return torch.from_numpy(route.reply(replies.cpu().numpy())).to(self.table.device)
+        device = self.table.device
+        route = self.shard.ask_hosts(nodes, on_host=device != nodes.device)
+        return route.reply(self.table.index_select(0, self._rows_of(route.asked).to(device)))
 
     def _rows_of(self, nodes: torch.Tensor) -> torch.Tensor:
         """Return the row of each of `nodes`, which must be local."""

@@ -7,8 +7,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from hpctrain.graph.ops.interface import Block, Inputs, Ops
+from hpctrain.graph.ops.sampling import PaddingOps
 from hpctrain.graph.sampling.edge_keys import edge_keys
 from hpctrain.graph.sampling.hidden import HiddenEdges
 from hpctrain.graph.sampling.relations import RelationLists
@@ -87,6 +89,7 @@ class Sampler:
         self._fan_out, self._seed, self._in_place = fan_out, seed, in_place
         self._with_degrees, self._lists = with_degrees, lists
         self._labor_keys = edge_keys(shard) if is_labor else None
+        self._padding = ops if isinstance(ops, PaddingOps) and not (lists or is_labor) else None
 
     def sample(
         self, seeds: np.ndarray, step: int, hidden: np.ndarray | None = None
@@ -102,7 +105,9 @@ class Sampler:
         hidden_edges = None if hidden is None else HiddenEdges(self._shard, hidden)
         for layer in reversed(range(len(self._fan_out))):
             stream = keyed.key(self._seed, "neighbours", step, layer)
-            drawn = self._draw(nodes, self._fan_out[layer], stream, self._labor_keys)
+            is_direct = layer and len(self._shard.hosts) == 1 and not hidden_edges
+            padding = self._padding if is_direct else None
+            drawn = self._draw(nodes, self._fan_out[layer], stream, self._labor_keys, bool(padding))
             indptr, neighbours, keys, degrees, carried = drawn
             if hidden_edges:
                 indptr, neighbours, carried = hidden_edges.remove(
@@ -111,7 +116,11 @@ class Sampler:
             if blocks and degrees is not None:  # These nodes are the inputs of the layer above.
                 blocks[-1] = blocks[-1]._replace(src_degrees=degrees[blocks[-1].indices])
             if layer:
-                used, dst_index, indices = self._ops.relabel(nodes, neighbours)
+                used, dst_index, indices = (
+                    padding.relabel_padded(nodes, indptr, neighbours)
+                    if padding
+                    else self._ops.relabel(nodes, neighbours)
+                )
                 block = Block(dst_index, indptr, indices, keys)
             else:  # This hop is by far the largest, so its rows are read in place.
                 inputs, block = self._features.locate(nodes, indptr, neighbours, self._in_place)
@@ -137,29 +146,34 @@ class Sampler:
         fan_out: int,
         stream: np.uint64,
         labor_keys: torch.Tensor | None = None,
+        may_pad: bool = False,
     ) -> _Drawn:
         """Sample each node's neighbours on its host. Its key and degree come back with them."""
         shard = self._shard
         if len(shard.hosts) == 1:
-            return self._draw_local(nodes, fan_out, stream, labor_keys)
-        route = shard.route_to_hosts(nodes.cpu().numpy())
-        asked = shard.to_ids(route.asked)
-        indptr, drawn, *facts, carried = self._draw_local(asked, fan_out, stream, labor_keys)
+            return self._draw_local(nodes, fan_out, stream, labor_keys, may_pad)
+        route = shard.ask_hosts(nodes)
+        indptr, drawn, *facts, carried = self._draw_local(
+            route.asked, fan_out, stream, labor_keys, may_pad=True
+        )
         columns = [indptr.diff().to(drawn), *(column for column in facts if column is not None)]
-        lengths, keys, *degrees = route.reply(torch.stack(columns, dim=1).cpu().numpy()).T
-        _, neighbours = route.reply_lists(indptr.cpu().numpy(), drawn.cpu().numpy(), lengths)
-        if carried is not None:
-            _, rows = route.reply_lists(indptr.cpu().numpy(), carried.cpu().numpy(), lengths)
-            carried = torch.from_numpy(rows).to(carried)
-        indptr = torch.from_numpy(np.concatenate([[0], lengths.cumsum()])).to(indptr)
-        found = _Drawn(indptr, *map(shard.to_ids, (neighbours, keys, *degrees)))
-        return found._replace(carried=carried)
+        lengths, keys, *degrees = route.reply(torch.stack(columns, dim=1)).T.contiguous()
+        own_indptr = functional.pad(lengths.cumsum(0), (1, 0))
+        lists = [drawn] if carried is None else [drawn, carried]
+        neighbours, *rows = route.reply_lists(indptr, lists, own_indptr)
+        found = _Drawn(own_indptr, neighbours, keys, *degrees)
+        return found._replace(carried=rows[0] if rows else None)
 
     def _draw_local(
-        self, nodes: torch.Tensor, fan_out: int, stream: np.uint64, labor_keys: torch.Tensor | None
+        self,
+        nodes: torch.Tensor,
+        fan_out: int,
+        stream: np.uint64,
+        labor_keys: torch.Tensor | None,
+        may_pad: bool,
     ) -> _Drawn:
         shard, degrees = self._shard, None
-        rows = nodes - shard.local_first
+        rows = nodes - shard.local_first if shard.local_first else nodes
         keys = shard.keys.index_select(0, rows)
         if self._with_degrees:
             degrees = (shard.indptr[rows + 1] - shard.indptr[rows]).to(rows)
@@ -169,7 +183,9 @@ class Sampler:
             )
             return _Drawn(indptr, neighbours, keys, degrees, carried)
         lists = shard.indptr, shard.indices, rows
-        if labor_keys is None:
+        if may_pad and self._padding:
+            drawn = self._padding.sample_padded(*lists, keys, fan_out, stream)
+        elif labor_keys is None:
             drawn = self._ops.sample(*lists, keys, fan_out, stream)
         else:
             drawn = self._ops.sample_labor(*lists, labor_keys, fan_out, stream)

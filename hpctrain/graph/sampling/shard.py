@@ -18,6 +18,8 @@ from hpctrain.exchange import Hosts, Route
 from hpctrain.graph.ops.sampling import SamplingOps
 from hpctrain.graph.sampling.features import DiskFeatures
 from hpctrain.guard import Guard
+from hpctrain.training.device_routes import route_for
+from hpctrain.training.tensor_routes import DeviceRoute, HostRoute
 
 _CHUNK = 1 << 20
 
@@ -99,8 +101,21 @@ class Shard:
 
     def route_to_hosts(self, nodes: np.ndarray) -> Route:
         """Send node ids to one rank of each of their hosts. Local ids stay here. Collective."""
-        hosts = np.searchsorted(self._host_bounds[1:-1], nodes, "right")
-        return Route(self.guard, nodes, self.hosts.peers[hosts])
+        return Route(self.guard, nodes, self._peers_for(nodes))
+
+    def ask_hosts(self, nodes: torch.Tensor, on_host: bool = False) -> HostRoute | DeviceRoute:
+        """Like `route_to_hosts`, for tensors. With `on_host`, the replies are in host memory."""
+        if on_host or route_for(self.guard, nodes.device) is None:
+            return HostRoute(self.guard, nodes, self._peers_for(nodes.cpu().numpy()))
+        bounds, peers = self._hosts_on_device
+        return DeviceRoute(self.guard, nodes, peers[torch.bucketize(nodes, bounds, right=True)])
+
+    def _peers_for(self, nodes: np.ndarray) -> np.ndarray:
+        return self.hosts.peers[np.searchsorted(self._host_bounds[1:-1], nodes, "right")]
+
+    @functools.cached_property
+    def _hosts_on_device(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.to_ids(self._host_bounds[1:-1]), self.to_ids(self.hosts.peers)
 
     def find_remote(self, nodes: torch.Tensor) -> torch.Tensor:
         """Return the positions of those of `nodes` that are on other hosts."""
@@ -139,7 +154,7 @@ class Shard:
     def to_ids(self, values: np.ndarray) -> torch.Tensor:
         """Return a tensor that has the type and the device of the graph's ids."""
         ids = np.ascontiguousarray(values, f"i{self.indices.dtype.itemsize}")
-        return torch.from_numpy(ids).to(self.indices.device)
+        return torch.from_numpy(ids).to(self.indices.device, non_blocking=True)
 
     def keep_edges(self, mask: np.ndarray) -> None:
         """Remove the edges for which `mask`, over `own_edges`, is false. Collective."""
@@ -187,9 +202,8 @@ class Shard:
             wanted = ids.index_select(0, remote)
             if ops:
                 wanted, _, places = ops.relabel(wanted[:0], wanted)
-            route = self.route_to_hosts(wanted.cpu().numpy())
-            replies = self.local_values(column, self.to_ids(route.asked)).cpu().numpy()
-            found = torch.from_numpy(route.reply(replies)).to(values)
+            route = self.ask_hosts(wanted)
+            found = route.reply(self.local_values(column, route.asked))
             values.index_copy_(
                 0, remote, found if places is None else found.index_select(0, places)
             )

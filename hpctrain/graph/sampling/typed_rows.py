@@ -15,6 +15,7 @@ from hpctrain.graph.sampling.node_rows import NodeRows
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.graph.settings import StorageSettings
 from hpctrain.graph.store import Store
+from hpctrain.training.devices import fits_on_all
 
 _CHUNK_BYTES = 1 << 24
 
@@ -86,6 +87,9 @@ def load_features(
             table[count:][piece][start : start + step] = rows.fetch(
                 rows.cached[piece][start : start + step]
             )
+        device = shard.indices.device
+        if fits_on_all(shard.guard, device, table.nbytes) and not storage.features_on_disk:
+            rows.table = table.to(device)
         tables.append(rows)
     shard.guard.barrier()
     return tables

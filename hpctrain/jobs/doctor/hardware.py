@@ -1,4 +1,4 @@
-"""Checking what the ranks were given: CPUs, cores, open files and GPUs."""
+"""Checking what the ranks were given: CPUs, cores and open files."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from hpctrain.cluster import resources, slurm
 from hpctrain.guard import Guard
 from hpctrain.guard.placement import gpu_index, my_budget, my_threads
 from hpctrain.jobs.doctor.check import Check, name_hosts
+from hpctrain.jobs.doctor.gpus import granted
 from hpctrain.numerics.rounding import rounds_alike
 from hpctrain.text import counted, name_numbers, name_ranks
 
@@ -35,7 +36,7 @@ class Rank:
 
 
 def describe_ranks(guard: Guard) -> list[Rank]:
-    index, _ = gpu_index(guard, len(gpus := _gpus()))
+    index, _ = gpu_index(guard, len(gpus := granted()))
     mine = Rank(
         guard.rank,
         guard.hosts[guard.rank],
@@ -91,21 +92,21 @@ def check_cores(guard: Guard) -> Check:
         nodes.setdefault(host, []).append(rank)
     states = guard.allgather((threads, share, cpus, resources.job_cores()))
     used = {host: sum(states[rank][0] for rank in ranks) for host, ranks in nodes.items()}
-    granted = {host: states[ranks[0]][3] for host, ranks in nodes.items()}
+    available = {host: states[ranks[0]][3] for host, ranks in nodes.items()}
     # The ranks' shares add up to the cores that any of them may use.
     usable = sum(
-        min(granted[host], round(sum(states[rank][1] for rank in ranks)))
+        min(available[host], round(sum(states[rank][1] for rank in ranks)))
         for host, ranks in nodes.items()
     )
     summary = f"{counted(sum(used.values()), 'thread')} on {counted(usable, 'core')}"
-    if usable < (total := sum(granted.values())):
+    if usable < (total := sum(available.values())):
         summary += f" of the job's {total:,}"
 
     if crowded := [rank for rank, state in enumerate(states) if state[1] < 0.99]:
         host = guard.hosts[crowded[0]]
         finding = f"{name_ranks(crowded)} ({name_hosts(guard, crowded)}) share cores"
-        if len(nodes[host]) > granted[host]:
-            remedy = f"Start at most {counted(granted[host], 'rank')} on a node, or ask for more."
+        if len(nodes[host]) > available[host]:
+            remedy = f"Start at most {counted(available[host], 'rank')} on a node, or ask for more."
         else:
             remedy = "They are bound to the same cores. Use srun --cpus-per-task, or mpirun's "
             remedy += "--bind-to none."
@@ -113,10 +114,10 @@ def check_cores(guard: Guard) -> Check:
     if crowded := [rank for rank, state in enumerate(states) if state[0] > state[2] + 0.01]:
         finding = f"the threads of {name_ranks(crowded)} share cores; {summary}"
         return Check("cores", "warning", finding, "Unset OMP_NUM_THREADS, or lower it.")
-    if idle := [ranks[0] for host, ranks in nodes.items() if 2 * used[host] <= granted[host]]:
+    if idle := [ranks[0] for host, ranks in nodes.items() if 2 * used[host] <= available[host]]:
         host = guard.hosts[idle[0]]
         finding = f"half of the cores or more are idle on {name_hosts(guard, idle)}; {summary}"
-        return Check("cores", "warning", finding, _idle_remedy(granted[host] // len(nodes[host])))
+        return Check("cores", "warning", finding, _idle_remedy(available[host] // len(nodes[host])))
     return Check("cores", "ok", summary)
 
 
@@ -143,26 +144,3 @@ def check_open_files(guard: Guard) -> Check:
     if hard < needed:
         remedy = f"The hard limit (ulimit -Hn) is {hard:,}. Ask the administrators to raise it."
     return Check("open files", "warning", finding, remedy)
-
-
-def _gpus() -> list[str]:
-    """Name the GPUs that this rank was given, whether or not torch can use them."""
-    return resources.granted_gpus() or [str(index) for index in range(torch.cuda.device_count())]
-
-
-def check_gpus(guard: Guard) -> Check:
-    _, shared = gpu_index(guard, len(_gpus()))
-    states = guard.allgather((bool(_gpus()), torch.cuda.is_available()))
-    if unusable := [rank for rank, (given, usable) in enumerate(states) if given and not usable]:
-        finding = f"torch {torch.__version__} cannot use the GPUs given to {name_ranks(unusable)}"
-        return Check(
-            "GPUs", "FAILED", finding, "Install a torch built for this node's CUDA driver."
-        )
-    without = [rank for rank, (given, _) in enumerate(states) if not given]
-    if len(without) == guard.size:
-        return Check("GPUs", "ok", "none; training runs on the CPU")
-    if without or shared:
-        finding = f"none for {name_ranks(without)}" if without else "fewer than ranks"
-        remedy = "Ask for as many --gpus-per-node as --ntasks-per-node."
-        return Check("GPUs", "warning", finding, remedy)
-    return Check("GPUs", "ok", "one for each rank")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from hpctrain.cluster import mpi, resources
 from hpctrain.guard import Guard
-from hpctrain.jobs.doctor import hardware, software
+from hpctrain.jobs.doctor import gpus, hardware, software
 from hpctrain.jobs.doctor.check import Check
 from hpctrain.jobs.doctor.folder import check_folder
 from hpctrain.jobs.doctor.network import check_network
@@ -77,7 +77,7 @@ def examine(guard: Guard, folder: Path) -> Report:
         hardware.check_cpus(guard),
         hardware.check_cores(guard),
         hardware.check_open_files(guard),
-        hardware.check_gpus(guard),
+        *gpus.check_gpus(guard),
         *check_network(guard),
         *check_folder(guard, folder),
     ]

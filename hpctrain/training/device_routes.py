@@ -1,14 +1,15 @@
-"""How gradients on a GPU reach the other ranks. The guard's header always stays on the host."""
+"""How tensors on a GPU reach the other ranks. The guard's header always stays on the host."""
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -18,22 +19,35 @@ from hpctrain.errors import InputError
 from hpctrain.guard import Guard
 from hpctrain.guard.protocol import header, transfers
 from hpctrain.guard.protocol.pending import Transfer
-from hpctrain.text import name_ranks, say
-from hpctrain.training.devices import gpu_sharers
+from hpctrain.text import say
+from hpctrain.training.devices import first_problem, gpu_sharers
 from hpctrain.training.process_group import init_for_guard
 
 VARIABLE = "HPCTRAIN_GRADIENTS"
 ROUTES = {"nccl": "NCCL", "mpi": "CUDA-aware MPI", "host": "the hosts' memory"}
 TRIAL_SECONDS = 60.0
 _TRIAL_VALUES = 1 << 16
+LARGEST_MPI_BYTES = 2**31 - 1  # MPI counts are 32-bit in most libraries.
 
-_chosen: weakref.WeakKeyDictionary[Guard, str] = weakref.WeakKeyDictionary()
+_chosen: weakref.WeakKeyDictionary[Guard, tuple[str, list[str]]] = weakref.WeakKeyDictionary()
 
 
 def route_for(guard: Guard, device: torch.device) -> str | None:
-    """Return the route for gradients on a device, or None if they need none. Collective."""
+    """Return the route for tensors on a device, or None if they need none. Collective."""
     if device.type != "cuda" and not os.environ.get(VARIABLE):
         return None
+    if guard not in _chosen:
+        route, reasons = choice_for(guard, device)
+        wanted = os.environ.get(VARIABLE)
+        if guard.rank == 0 and (reasons or not wanted):
+            warning = "warning: " * (route == "host" or bool(wanted))
+            choice = f"{warning}tensors on the GPUs travel through {ROUTES[route]}."
+            say("\n".join([choice, *reasons]))
+    return _chosen[guard][0]
+
+
+def choice_for(guard: Guard, device: torch.device) -> tuple[str, list[str]]:
+    """Return the route, and why each faster one is not used. A guard's first call is collective."""
     if guard not in _chosen:
         _chosen[guard] = _choose(guard, device)
     return _chosen[guard]
@@ -43,6 +57,18 @@ def add_up(guard: Guard, flat: torch.Tensor) -> torch.Tensor:
     """Return the sum of a vector of floats over the ranks, perhaps in place. Collective."""
     route = route_for(guard, flat.device)
     return guard.allreduce(flat) if route is None else _add_up_by(route, guard, flat)
+
+
+def send_rows(
+    guard: Guard, rows: torch.Tensor, sent: np.ndarray, received: np.ndarray
+) -> torch.Tensor:
+    """Send the next `sent[r]` rows to each rank r, and return the `received[r]` from each.
+
+    Collective.
+    """
+    if guard.size == 1:
+        return rows
+    return _send_by(route_for(guard, rows.device) or "host", guard, rows, sent, received)
 
 
 def announce(guard: Guard, call: str) -> None:
@@ -59,48 +85,80 @@ def _add_up_by(route: str, guard: Guard, flat: torch.Tensor) -> torch.Tensor:
     if route == "nccl":
         dist.all_reduce(flat)
     else:
-        if flat.is_cuda:  # MPI does not wait for CUDA streams.
-            torch.cuda.current_stream(flat.device).synchronize()
+        _wait_for(flat)
         guard.internals.transport.run(call, _in_place(guard.internals.transport.payloads, flat))
     return flat
+
+
+def _send_by(
+    route: str, guard: Guard, rows: torch.Tensor, sent: np.ndarray, received: np.ndarray
+) -> torch.Tensor:
+    rows, out = rows.contiguous(), rows.new_empty(int(received.sum()), *rows.shape[1:])
+    if route != "host":
+        call, form = f"alltoall by {route}", f"{rows.dtype}{list(rows.shape[1:])}"
+        is_large = route == "mpi" and max(rows.nbytes, out.nbytes) > LARGEST_MPI_BYTES
+        seen = guard.internals.transport.check(call, header.pack(call, form, value=is_large))
+        route = "host" if seen.value else route
+    if route == "host":
+        staged = torch.empty_like(rows, device="cpu", pin_memory=rows.is_cuda).copy_(rows)
+        arrived, _ = guard.internals.exchange_rows(staged.numpy(), sent, received)
+        return out.copy_(torch.from_numpy(arrived))
+    if route == "nccl":
+        dist.all_to_all_single(out, rows, received.tolist(), sent.tolist())
+    else:
+        _wait_for(rows)
+        transport = guard.internals.transport
+        transport.run(call, _all_to_all(transport.payloads, rows, sent, out, received))
+    return out
+
+
+def _wait_for(tensor: torch.Tensor) -> None:
+    if tensor.is_cuda:  # MPI does not wait for CUDA streams.
+        torch.cuda.current_stream(tensor.device).synchronize()
+
+
+def _all_to_all(
+    comm: MPI.Intracomm,
+    rows: torch.Tensor,
+    sent: np.ndarray,
+    out: torch.Tensor,
+    received: np.ndarray,
+) -> Transfer[None]:
+    def message(tensor: torch.Tensor, counts: np.ndarray) -> Any:
+        sizes = counts * tensor[:1].nbytes
+        return _memory_of(tensor), (sizes.tolist(), (sizes.cumsum() - sizes).tolist()), MPI.BYTE
+
+    comm.Alltoallv(message(rows, sent), message(out, received))
+    yield []
+
+
+def _memory_of(tensor: torch.Tensor) -> MPI.buffer:
+    return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
 
 
 def _in_place(comm: MPI.Intracomm, flat: torch.Tensor) -> Transfer[None]:
     # Open MPI's non-blocking reductions cannot work on GPU memory. The header has shown that all
     # ranks are here, and the watchdog's thread ends a call that still never returns.
+    kind = MPI.Datatype.fromcode(np.dtype(str(flat.dtype).removeprefix("torch.")).char)
     for block in flat.split(transfers.BLOCK_BYTES // flat.element_size()):
-        comm.Allreduce(MPI.IN_PLACE, block)
+        comm.Allreduce(MPI.IN_PLACE, [_memory_of(block), kind])
         yield []
 
 
-def _choose(guard: Guard, device: torch.device) -> str:
-    """Take the first route that all ranks can use and that passes a trial, and say which."""
+def _choose(guard: Guard, device: torch.device) -> tuple[str, list[str]]:
+    """Take the first route that all ranks can use and that passes a trial."""
     wanted = guard.broadcast(os.environ.get(VARIABLE))
     if wanted and wanted not in ROUTES:
         raise InputError(f"{VARIABLE} is {wanted!r}.\nSet it to one of: {', '.join(ROUTES)}.")
-    reasons = []
+    reasons: list[str] = []
     # A route that the user names is tried even if it seems unusable, unless it would crash.
     for route in list(ROUTES)[list(ROUTES).index(wanted or "nccl") : -1]:
         is_forced = route == wanted and (route == "nccl" or device.type == "cpu")
-        problem = _agreed(guard, None if is_forced else _obstacle(route, guard, device))
-        if not (problem := problem or _agreed(guard, _trial(route, guard, device))):
-            break
+        problem = first_problem(guard, None if is_forced else _obstacle(route, guard, device))
+        if not (problem := problem or first_problem(guard, _trial(route, guard, device))):
+            return route, reasons
         reasons.append(f"{ROUTES[route]} is not used: {problem}.")
-    else:
-        route = "host"
-    if guard.rank == 0 and (reasons or not wanted):
-        warning = "warning: " * (route == "host" or bool(wanted))
-        say("\n".join([f"{warning}gradients travel through {ROUTES[route]}.", *reasons]))
-    return route
-
-
-def _agreed(guard: Guard, problem: str | None) -> str | None:
-    """Return the lowest rank's problem on all ranks, with the ranks that have it. Collective."""
-    problems = guard.allgather(problem)
-    if (first := next(filter(None, problems), None)) is None:
-        return None
-    ranks = [rank for rank, theirs in enumerate(problems) if theirs == first]
-    return first if len(ranks) == guard.size else f"on {name_ranks(ranks)}, {first}"
+    return "host", reasons
 
 
 def _obstacle(route: str, guard: Guard, device: torch.device) -> str | None:
@@ -118,28 +176,40 @@ def _obstacle(route: str, guard: Guard, device: torch.device) -> str | None:
 
 
 def _trial(route: str, guard: Guard, device: torch.device) -> str | None:
-    """Add up a known vector by a route. Return what went wrong, if anything. Collective."""
+    """Add up and exchange known values by a route. Return what went wrong, if any. Collective.
+
+    NCCL connects two ranks when they first talk, so a sum does not prove an exchange's links.
+    """
     values = torch.arange(_TRIAL_VALUES, dtype=torch.float32, device=device) % 7
     flat, expected = values + guard.rank, values * guard.size + sum(range(guard.size))
 
-    def is_right(add: Callable[[], object]) -> bool:
-        add()
-        return torch.equal(flat, expected)  # This waits for the device.
+    ranks, ones = torch.arange(guard.size, device=device), np.ones(guard.size, np.int64)
+    letters = ranks * guard.size + guard.rank
+
+    def is_right() -> bool:
+        if route == "mpi":
+            _add_up_by(route, guard, flat)
+            arrived = _send_by(route, guard, letters, ones, ones)
+        else:  # This runs on another thread, which must not use the guard.
+            dist.all_reduce(flat)
+            dist.all_to_all_single(arrived := torch.empty_like(letters), letters)
+        # The comparison waits for the device.
+        return torch.equal(flat, expected) and torch.equal(arrived, guard.rank * guard.size + ranks)
 
     passed: bool | None
     with guard.slow(f"trying {ROUTES[route]}", 2 * TRIAL_SECONDS):
         try:
             if route == "mpi":
-                passed = is_right(functools.partial(_add_up_by, route, guard, flat))
+                passed = is_right()
             else:
                 if not dist.is_initialized():
                     init_for_guard(guard, "nccl" if device.type == "cuda" else "gloo")
-                passed = _within_deadline(lambda: is_right(lambda: dist.all_reduce(flat)), device)
+                passed = _within_deadline(is_right, device)
         except (RuntimeError, MPI.Exception) as error:
             return f"a trial transfer failed ({str(error).strip().splitlines()[0]})"
     if passed is None:
         return f"a trial transfer took more than {TRIAL_SECONDS:g} s"
-    return None if passed else "a trial transfer gave a wrong sum"
+    return None if passed else "a trial transfer gave a wrong result"
 
 
 def _within_deadline(work: Callable[[], bool], device: torch.device) -> bool | None:

@@ -1,0 +1,55 @@
+"""A rank's rows of a table, and their optimizer state, on its GPU."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from hpctrain.embeddings.kernels import BETAS
+
+
+class DeviceRows:
+    """A copy of a table's `columns`, which takes their place until `write_back` is called.
+
+    The table finds the rows' places and initialises new rows on the host. A place of -1 stands for
+    a row that does not exist. It indexes a spare last row, whose values are ignored.
+    """
+
+    def __init__(self, columns: dict[str, np.ndarray], device: torch.device) -> None:
+        self._device, self._count = device, 0
+        self._columns = {
+            name: torch.from_numpy(column).new_zeros(
+                len(column) + 1, column.shape[1], device=device
+            )
+            for name, column in columns.items()
+        }
+
+    def add_new(self, columns: dict[str, np.ndarray], count: int) -> None:
+        """Copy the rows that the table has gained since the last call."""
+        for name, column in self._columns.items() if count > self._count else ():
+            column[self._count : count].copy_(torch.from_numpy(columns[name][self._count : count]))
+        self._count = count
+
+    def write_back(self, columns: dict[str, np.ndarray]) -> None:
+        for name, column in self._columns.items():
+            torch.from_numpy(columns[name][: self._count]).copy_(column[: self._count])
+
+    def rows(self, places: np.ndarray) -> torch.Tensor:
+        self._columns["weight"][-1].zero_()
+        return self._columns["weight"][self._upload(places)]
+
+    def update(self, places: np.ndarray, gradients: torch.Tensor, rate: float) -> None:
+        """Do the same as `kernels.update`."""
+        rows, columns, change = self._upload(places), self._columns, gradients
+        if "sum" in columns:
+            columns["sum"][rows] = sums = columns["sum"][rows].addcmul_(gradients, gradients)
+            change = gradients / sums.sqrt().add_(1e-10)
+        elif "exp_avg" in columns:
+            means = columns["exp_avg"][rows].lerp_(gradients, 1 - BETAS[0])
+            squares = columns["exp_avg_sq"][rows].lerp_(gradients.square(), 1 - BETAS[1])
+            columns["exp_avg"][rows], columns["exp_avg_sq"][rows] = means, squares
+            change = means / squares.sqrt().add_(1e-8)
+        columns["weight"][rows] = columns["weight"][rows].sub_(change, alpha=rate)
+
+    def _upload(self, places: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(places).to(self._device, non_blocking=True)

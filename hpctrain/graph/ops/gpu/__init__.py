@@ -1,0 +1,1 @@
+"""The operations of a step as Triton kernels. Only `checking` can be imported without Triton."""

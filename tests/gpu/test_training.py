@@ -1,0 +1,217 @@
+"""Whole runs on a GPU against the same runs on a CPU."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from graphs import assert_same_records, random_graph
+from support import call, copy_at_first_checkpoint, records, train_with, write_table
+from typed_graphs import academic_graph
+
+from hpctrain import Guard
+from hpctrain.errors import InputError
+from hpctrain.graph import Graph, Store, write_store
+from hpctrain.graph.ops.gpu import checking
+from hpctrain.graph.workload import GraphWorkload
+from hpctrain.jobs.doctor import gpus
+from hpctrain.training import device_routes
+
+pytestmark = [pytest.mark.gpu, pytest.mark.mpi]
+
+SMALL = "--dtype float64 --fan-out 3,2 --num-hidden 4 --num-heads 2 --global-batch-size 9"
+GRAPHS = {
+    "plain": lambda: (random_graph(60, 300), {}),
+    "featureless": lambda: ({k: v for k, v in random_graph(60, 300).items() if k != "x"}, {}),
+    "weighted": lambda: (
+        random_graph(60, 300) | {"weight": np.arange(300) % 7 + 1.0},
+        {"edge_weight": "weight"},
+    ),
+    "typed": lambda: (
+        academic_graph(),
+        {"undirected": True, "edge_weight": "weight", "edge_features": ["attr"]},
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def in_shared_folder(shared, monkeypatch, gpu, request):
+    monkeypatch.chdir(shared)
+    if gpu and "trial" not in request.node.name:  # It takes the interpreter seconds.
+        monkeypatch.setattr(checking, "_problem", lambda *_: None)
+
+
+def stored(comm, name):
+    graph, options = GRAPHS[name]()
+    with Guard(comm) as guard:
+        write_store(guard, graph, "store", num_parts=4, part_method="random", **options)
+
+
+def train(comm, folder, flags, device="cuda"):
+    return train_with(comm, folder, "graph", "store", *f"{SMALL} {flags} --device {device}".split())
+
+
+def keep_apart(monkeypatch):
+    monkeypatch.setattr("hpctrain.graph.sampling.replica._fits", lambda *_: False)
+
+
+@pytest.mark.parametrize("placement", ["replicated", "sharded", "on the host"])
+@pytest.mark.parametrize(
+    ("graph", "flags"),
+    [
+        ("plain", "--model sage --half-features"),
+        ("plain", "--model gcn --sampler labor"),
+        ("plain", "--model gat --kernels torch"),
+        ("featureless", "--task link --decoder mlp --embedding-dim 4"),
+        ("weighted", "--model gcn --fan-out=-1,2"),
+        ("typed", "--model rgcn --num-bases 2 --embedding-dim 3"),
+        ("typed", "--model rgat --task link --target writes --embedding-dim 4 --kernels torch"),
+    ],
+)
+def test_a_gpu_gives_the_losses_of_a_cpu(comm, shared, monkeypatch, graph, flags, placement):
+    if placement == "sharded" and comm.size == 1:
+        pytest.skip("one rank has the whole graph")
+    stored(comm, graph)
+    flags += " --max-steps 3"
+    train(comm, shared / "cpu", f"{flags} --kernels numba", "cpu")
+    if placement == "on the host":
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
+    elif placement == "sharded":
+        keep_apart(monkeypatch)
+    workload = train(comm, shared / "gpu", flags)
+    assert workload._assembly.is_replicated == (placement == "replicated" and comm.size > 1)
+    assert (type(workload._ops).__name__ == "TritonOps") == ("--kernels" not in flags)
+    assert_same_records(shared / "gpu", shared / "cpu")
+
+
+@pytest.mark.exactly_ranks(2, 3)
+@pytest.mark.parametrize("route", ["mpi", "mpi, too large", "host"])
+def test_the_other_routes_give_the_same_losses(comm, shared, monkeypatch, gpu, route):
+    if route != "host" and not (gpu or device_routes.mpi.is_cuda_aware()):
+        pytest.skip("this MPI library is not CUDA-aware")
+    stored(comm, "typed")
+    train(comm, shared / "cpu", "--max-steps 3", "cpu")
+    keep_apart(monkeypatch)
+    monkeypatch.setattr(device_routes.mpi, "is_cuda_aware", lambda: True)
+    monkeypatch.setattr(device_routes, "LARGEST_MPI_BYTES", 300 if "large" in route else 1 << 30)
+    monkeypatch.setenv("HPCTRAIN_GRADIENTS", route.split(",")[0])
+    train(comm, shared / "gpu", "--max-steps 3 --kernels torch")
+    assert_same_records(shared / "gpu", shared / "cpu")
+
+
+def test_a_run_resumes_exactly_on_a_gpu_and_also_on_a_cpu(comm, shared):
+    stored(comm, "featureless")
+    flags = "--embedding-dim 4 --num-epochs 1 --keep 9"
+    train(comm, shared / "unbroken", f"{flags} --checkpoint-every 1")
+    copy_at_first_checkpoint(comm, shared / "unbroken", "resumed", "moved")
+    train(comm, shared / "resumed", flags)
+    train(comm, shared / "moved", flags, "cpu")
+    assert records(shared / "resumed") == records(shared / "unbroken")
+    assert_same_records(shared / "moved", shared / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("graph", "flags", "asked"),
+    [("plain", "", "--what probabilities"), ("typed", "--task link --target writes", "--top-k 3")],
+)
+def test_a_gpu_predicts_what_a_cpu_predicts(comm, shared, graph, flags, asked):
+    stored(comm, graph)
+    train(comm, shared / "run", f"{flags} --max-steps 1 --embedding-dim 4" * bool(flags), "cpu")
+    for device in ("cpu", "cuda"):
+        call("predict", "run", *asked.split(), "--device", device, "--out", f"{device}.csv")
+    comm.barrier()
+    pd.testing.assert_frame_equal(pd.read_csv("cuda.csv"), pd.read_csv("cpu.csv"))
+
+
+def test_own_layers_get_the_batches_of_a_cpu(comm):
+    stored(comm, "typed")
+    batches = []
+    for device in ("cpu", "cuda"):
+        with Guard(comm) as guard:
+            graph = Graph(guard, Store("store"), device=device)
+            for batch in filter(None, guard.steps(graph.loader("train", [2, 2], 24))):
+                tensors = [*batch.x.values(), batch.y, *batch.hops[0].edge_index.values()]
+                assert {tensor.device.type for tensor in tensors} == {device}
+                batches.append([tensor.tolist() for tensor in tensors])
+    assert len(batches) == 2 and batches[0] == batches[1]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--embedding-optimizer adam --min-count 2", "--rows 99", "--embedding-optimizer sgd"],
+)
+def test_a_sharded_table_on_a_gpu_trains_and_resumes_as_on_a_cpu(comm, shared, monkeypatch, flags):
+    monkeypatch.setattr("hpctrain.embeddings.table._FIRST_ROOM", 1)
+    rng = np.random.default_rng(0)
+    users = [f"u{user}" for user in rng.integers(0, 150, 200)]
+    write_table(comm, shared / "t.csv", user=users, price=rng.random(200), label=[0, 1] * 100)
+    words = f"t.csv {flags} --dtype float64 --global-batch-size 16 --num-epochs 1 --keep 99".split()
+    train_with(comm, shared / "cpu", "sparse", *words, "--device=cpu")
+    workload = train_with(comm, shared / "gpu", "sparse", *words, "--checkpoint-every=5")
+    copy_at_first_checkpoint(comm, shared / "gpu", "resumed")
+    train_with(comm, shared / "resumed", "sparse", *words)
+    assert workload.model.table._table._on_device
+    assert_same_records(shared / "gpu", shared / "cpu")
+    assert records(shared / "resumed") == records(shared / "gpu")
+
+
+@pytest.mark.parametrize("fault", [None, "differs", "raised"])
+def test_all_ranks_leave_triton_if_its_trial_fails_on_one(comm, shared, monkeypatch, capfd, fault):
+    from hpctrain.graph.ops.gpu.triton_ops import TritonOps
+
+    def faulty(ops, *arguments):
+        indptr, drawn = sample(ops, *arguments)
+        return indptr, drawn.flip(0) if fault == "differs" else drawn[len(drawn)]
+
+    sample = TritonOps.sample
+    if fault and comm.rank == comm.size - 1:
+        monkeypatch.setattr(TritonOps, "sample", faulty)
+    stored(comm, "plain")
+    workload = train(comm, shared / "run", "--max-steps 1")
+    said = comm.bcast(capfd.readouterr().err)
+    assert isinstance(workload._ops, TritonOps) == (fault is None)
+    assert ("the Triton kernels are not used" in said) == bool(fault) and (fault or "") in said
+
+
+def test_doctor_runs_the_trials_and_gives_the_bandwidth(comm, monkeypatch):
+    monkeypatch.setattr(gpus, "_LARGE_BYTES", 1 << 12)
+    with Guard(comm) as guard:
+        checks = {check.name: check for check in gpus.check_gpus(guard)}
+    assert checks["GPU kernels"].status == "ok"
+    assert comm.size == 1 or "/s from each GPU" in checks["GPU bandwidth"].finding
+
+
+def test_a_full_gpu_gives_one_message_with_the_flags_to_change(comm, shared, monkeypatch):
+    def step(*_):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.50 GiB. GPU 0")
+
+    stored(comm, "plain")
+    monkeypatch.setattr(GraphWorkload, "step", step)
+    with pytest.raises(InputError, match=r"(?s)2.50 GiB more.*--global-batch-size.*--fan-out"):
+        train(comm, shared / "run", "")
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_graphsage_step_stays_on_the_device(comm, shared, monkeypatch, capfd, gpu, is_sharded):
+    if not gpu or (is_sharded and comm.size == 1):
+        pytest.skip("only the modelled GPU counts, and one rank has the whole graph")
+
+    def counted(workload, run, batch):
+        gpu.counts.clear(), gpu.operations.clear()
+        step(workload, run, batch)
+        steps.append(gpu.counts + type(gpu.counts)(launches=gpu.operations.total()))
+
+    step, steps = GraphWorkload.step, []
+    monkeypatch.setattr(GraphWorkload, "step", counted)
+    if is_sharded:
+        keep_apart(monkeypatch)
+    stored(comm, "plain")
+    train(
+        comm, shared / "run", "--fan-out 3,2,2 --dtype float32 --global-batch-size 6 --max-steps 2"
+    )
+    counts = steps[1]
+    with capfd.disabled():  # This goes into the report.
+        print(f"\na step on rank {comm.rank} of {comm.size}, {is_sharded=}: {dict(counts)}")
+    # The host reads only the numbers of rows, and writes only the seeds and their labels.
+    assert counts["bytes read"] <= 300 and counts["bytes written"] <= 200
+    if not is_sharded:
+        assert counts["launches"] <= 100 and counts["waits"] <= 4
