@@ -72,6 +72,7 @@ def test_predict_finds_the_ends_and_the_features_of_edges_by_name(capsys, relati
     assert "warning: --edge-features was 'age' in training" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_relation_may_not_lack_a_column_that_it_had_in_training(edges, capsys):
     edges.drop(columns="cost").to_csv("less.csv", index=False)
     graph = "--nodes u=nodes.csv --src giver --dst taker --edges u:a:u=edges.csv --edges u:b:u="
@@ -80,6 +81,7 @@ def test_a_relation_may_not_lack_a_column_that_it_had_in_training(edges, capsys)
     assert "u:b:u had the column 'cost'" in said
 
 
+@pytest.mark.long
 def test_a_list_of_sources_may_not_be_named_as_the_destinations_were(capsys):
     run(f"train graph --edges user:buys:item=edges.csv --task link {SMALL} --out run")
     Path("only.csv").write_text("taker\n1\n")
@@ -87,6 +89,7 @@ def test_a_list_of_sources_may_not_be_named_as_the_destinations_were(capsys):
     assert "of the type user, not item" in said
 
 
+@pytest.mark.long
 def test_relations_that_are_empty_or_all_too_late_are_named(edges, capsys):
     edges.assign(time=edges.time * 1000 + 1000).to_csv("late.csv", index=False)
     edges[:0].to_csv("empty.csv", index=False)
@@ -111,6 +114,7 @@ def test_own_inference_on_links_needs_a_choice_of_edges_and_keeps_float64():
     assert every.dtype == torch.float64 and round(float(every.sum())) == 150 > training.sum() + 1
 
 
+@pytest.mark.long
 def test_the_exported_model_encodes_a_tables_columns_as_the_import_did(monkeypatch):
     monkeypatch.setattr(sys, "path", [str(ROOT / "examples"), *sys.path])
     from pyg_model import load

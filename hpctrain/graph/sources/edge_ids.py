@@ -23,7 +23,7 @@ from hpctrain.numerics.hashing import hash_texts
 from hpctrain.tables.files import is_turn_of
 from hpctrain.tables.values import as_numpy, as_text, is_text
 
-_FEWEST_TO_MERGE = 1 << 20
+_LEAST_BYTES_TO_MERGE = 1 << 23
 
 
 class EdgeIds(NamedTuple):
@@ -63,7 +63,9 @@ class _Distinct:
             numbers = ids.cast(pa.int64())
             ids = numbers if numbers.cast(ids.type).equals(ids) else ids
         self._pending.append(ids)
-        if sum(map(len, self._pending)) > max(len(self._merged), _FEWEST_TO_MERGE):
+        if sum(one.nbytes for one in self._pending) > max(
+            self._merged.nbytes, _LEAST_BYTES_TO_MERGE
+        ):
             self._merge()
 
     def _merge(self) -> None:

@@ -25,7 +25,6 @@ from hpctrain.text import counted
 
 T = TypeVar("T")
 
-_TEXTS_AT_ONCE = 1 << 16
 _STAND_INS = {
     "weights": (1.0, "its edges weigh 1"),
     "features": (0.0, "they are 0"),
@@ -73,14 +72,6 @@ class IdIndex:
         """Return the row of each id, or -1. Collective, unless the ids are the rows."""
         if self.are_rows:
             return rows_among(self.count, cells)
-        # A lookup makes several copies of its ids, and a text may be long.
-        most = self._guard.allreduce(len(cells), "max") if self._is_text else 0
-        if most <= _TEXTS_AT_ONCE:
-            return self._find(cells)
-        starts = range(0, most, _TEXTS_AT_ONCE)
-        return np.concatenate([self._find(cells[at : at + _TEXTS_AT_ONCE]) for at in starts])
-
-    def _find(self, cells: pa.Array | np.ndarray) -> np.ndarray:
         if self._is_text:
             ids, is_valid = as_text(pa.array(cells)).cast(pa.large_string()), np.array(True)
         else:

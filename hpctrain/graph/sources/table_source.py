@@ -32,6 +32,7 @@ from hpctrain.tables.formats.array_tables import ArrayTable
 from hpctrain.tables.formats.arrays import Sliced
 from hpctrain.tables.formats.opening import open_table
 from hpctrain.tables.formats.streams import AnyPath
+from hpctrain.tables.formats.typed import ArrowTable
 from hpctrain.tables.table import Table, Turns, chained
 
 
@@ -114,7 +115,10 @@ class TableSource(Source):
 
     def _edge_tables(self) -> Iterator[Table]:
         for path in self._edge_paths:
-            yield _upright(open_table(path, self.settings, self._expected_names()))
+            table = open_table(path, self.settings, self._expected_names())
+            if isinstance(table, ArrowTable):  # Ids may be URLs.
+                table.expect_long_texts()
+            yield _upright(table)
 
     def _expected_names(self) -> list[str | None]:
         """Return names that show a row of an edge table to be its header."""

@@ -39,6 +39,7 @@ class ArrowTable(Table):
     """
 
     notation = Notation(has_nulls=True, has_types=True)
+    batch_cells = BATCH_CELLS
 
     def __init__(self, path: streams.AnyPath, form: str) -> None:
         self.name, self._path, self.form = str(path), path, form
@@ -64,6 +65,10 @@ class ArrowTable(Table):
         self.width, self.added, index = len(self.names), len(self._ranges), [*index, *self._ranges]
         self.index = [column for column, name in enumerate(self.names) if name in index]
 
+    def expect_long_texts(self) -> None:
+        """Read smaller batches if there are columns of text. Call it before any rows are read."""
+        self.batch_cells = BATCH_CELLS // 8 if self._texts else BATCH_CELLS
+
     def _reader(self, file: Any, encoded: Collection[str] = ()) -> Any:
         if self.form == "Parquet":
             from pyarrow.parquet import ParquetFile
@@ -81,7 +86,7 @@ class ArrowTable(Table):
         for group in range(reader.num_row_groups):
             facts = reader.metadata.row_group(group)
             cells = sum(facts.column(column).num_values for column in range(facts.num_columns))
-            size = max(1, BATCH_CELLS * facts.num_rows // max(1, cells))
+            size = max(1, self.batch_cells * facts.num_rows // max(1, cells))
             wanted = [mine(turn + step) for step in range(-(-facts.num_rows // size))]
             batches = reader.iter_batches(size, [group], use_threads=False)
             for step, is_mine in enumerate(wanted):
@@ -94,7 +99,7 @@ class ArrowTable(Table):
             reader = map(reader.read_stripe, range(reader.nstripes))
         elif self.form == "Arrow":
             reader = map(reader.get_batch, range(reader.num_record_batches))
-        size = max(1, BATCH_CELLS // len(self._kept))
+        size = max(1, self.batch_cells // len(self._kept))
         slices = (part.slice(row, size) for part in reader for row in range(0, len(part), size))
         return ((len(rows), rows if mine(turn) else None) for turn, rows in enumerate(slices))
 
