@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TextIO
@@ -23,6 +24,11 @@ def say(message: str) -> None:
         sys.stderr.flush()
     for listener in tuple(LISTENERS):
         listener(message, sys.stderr)
+
+
+def plain_name(name: str) -> str:
+    """Return a name without its letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def show(*lines: object) -> None:

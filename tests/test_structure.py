@@ -4,7 +4,9 @@ import ast
 import functools
 import graphlib
 
-from support import ROOT, run_python
+import pytest
+from graphs import write_graph
+from support import ROOT, call, run_python
 
 PACKAGE = ROOT / "hpctrain"
 # A package may import only those in earlier rows.
@@ -152,3 +154,16 @@ assert state() == before
 assert not {"torch", "mpi4py.MPI"} & set(sys.modules)
 """
     run_python(0, "-c", script).succeeded()
+
+
+@pytest.mark.long
+def test_training_on_a_store_loads_no_readers_and_leaves_numbas_blas_usable(tmp_path):
+    call("partition", write_graph(tmp_path / "graph.npz"), "--out", tmp_path / "store")
+    script = """
+import sys, numba, numpy
+from hpctrain.cli.main import main
+main("train graph store --max-steps 1 --out run".split())
+assert not {"pyarrow", "scipy.linalg"} & set(sys.modules)
+assert numba.njit(lambda x: x @ x)(numpy.ones(3)) == 3
+"""
+    run_python(0, "-c", script, cwd=tmp_path).succeeded()

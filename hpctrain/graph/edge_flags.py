@@ -9,7 +9,7 @@ from typing import Any
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources.edge_columns import FLAGS
-from hpctrain.tables.table import plain_name
+from hpctrain.text import plain_name
 
 
 def as_in_training(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpctrain.errors import InputError
-from hpctrain.text import counted
+from hpctrain.text import counted, plain_name
 
 # A part's dataset `edge_NAME` has this type. An edge's split is 1, 2 or 3, as a node's is.
 EDGE_COLUMNS: dict[str, Any] = {
@@ -136,6 +136,14 @@ def relation_named(relations: Sequence[Relation], name: str, flag: str) -> Relat
     if not found:
         raise unknown_name(flag, name, "relation", list(map(str, relations)))
     return found[0]
+
+
+def name_two_kinds(names: Sequence[str]) -> bool:
+    """Return whether two columns' names suggest two kinds of node, as "user" and "item" do."""
+    stems = {plain_name(name).rstrip("0123456789") for name in names}
+    return len(stems) == 2 and not plain_name(names[0]).startswith(
+        ("src", "source", "from", "head")
+    )
 
 
 def unknown_name(flag: str, name: str, kind: str, known: Sequence[str]) -> InputError:

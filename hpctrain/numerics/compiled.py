@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from hpctrain.numerics.compile_lock import compile_lock
 
 # Numba notices a change to a kernel's own file, but not to what it takes from these.
 _SHARED_FILES = "compiled.py", "gathering.py", "keyed.py", "simd.py", "vectors.py"
+_BLAS = "scipy.linalg.cython_blas"
 
 
 @functools.cache
@@ -67,12 +70,25 @@ def _compile_under_lock(compiled: Any, name: str) -> None:
     load_or_compile = compiled.compile
 
     def locked(signature: Any) -> Any:
-        with global_compiler_lock:
+        with global_compiler_lock, _without_scipys_blas():
             compiled.targetctx.refresh()  # This starts numba, which the ranks can do at once.
         with compile_lock(name):
             return load_or_compile(signature)
 
     compiled.compile = locked
+
+
+@contextlib.contextmanager
+def _without_scipys_blas() -> Iterator[None]:
+    """As it starts, numba imports all of scipy.linalg, only to choose a loop for `np.convolve`."""
+    if "scipy.linalg" in sys.modules:
+        yield
+        return
+    sys.modules[_BLAS] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[_BLAS]
 
 
 def lean_kernel(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,15 +16,10 @@ from hpctrain.guard import Guard
 from hpctrain.guard.limits import BULK_SECONDS
 from hpctrain.tables.cells import Batch
 from hpctrain.tables.values import Evidence, Notation, kind_of
-from hpctrain.text import counted
+from hpctrain.text import counted, plain_name
 
 T = TypeVar("T")
 Turns = Callable[[int], bool]  # It says whether this rank reads the batch with a given number.
-
-
-def plain_name(name: str) -> str:
-    """Return a name without its letter case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def is_position(column: str) -> bool:

@@ -11,9 +11,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from hpctrain.graph.graph_types import REVERSE, Relation
+from hpctrain.graph.graph_types import REVERSE, Relation, name_two_kinds
 from hpctrain.graph.sampling.shard import Shard
-from hpctrain.graph.sources.end_columns import name_two_kinds
 from hpctrain.graph.store import Store
 from hpctrain.text import say
 

@@ -26,8 +26,9 @@ from hpctrain.guard import Guard
 from hpctrain.tables import labels
 from hpctrain.tables.formats.array_tables import ArrayTable, to_arrow
 from hpctrain.tables.formats.arrays import Array, Npy, Sliced, Sparse
-from hpctrain.tables.table import Table, Turns, listed, plain_name
+from hpctrain.tables.table import Table, Turns, listed
 from hpctrain.tables.values import as_text
+from hpctrain.text import plain_name
 
 _FORMS = "{}_idx {}_mask {}_masks idx_{} {}_index {}_indices {}_ids {}_nodes {}_nid mask_{} {}"
 NAMES = {

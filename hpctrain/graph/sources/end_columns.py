@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources.ids import ID_NAMES
-from hpctrain.tables.table import Table, plain_name
+from hpctrain.tables.table import Table
+from hpctrain.text import plain_name
 
 _ENDS = (
     ("src", "source", "from", "src_id", "source_id", "node_1", "id_1", "head"),
@@ -90,11 +91,3 @@ def is_guessed(table: Table, settings: SourceSettings, names: Sequence[str], tak
     named = zip((settings.src, settings.dst), _ENDS, strict=True)
     is_named = bool(names) or all(given or table.guess(usual) is not None for given, usual in named)
     return not is_named and table.width - (0 in table.index) - taken > 2
-
-
-def name_two_kinds(names: Sequence[str]) -> bool:
-    """Return whether two columns' names suggest two kinds of node, as "user" and "item" do."""
-    stems = {plain_name(name).rstrip("0123456789") for name in names}
-    return len(stems) == 2 and not plain_name(names[0]).startswith(
-        ("src", "source", "from", "head")
-    )

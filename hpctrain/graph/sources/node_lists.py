@@ -19,8 +19,9 @@ from hpctrain.tables import labels
 from hpctrain.tables.cells import Batch
 from hpctrain.tables.files import files_in
 from hpctrain.tables.formats.opening import open_table
-from hpctrain.tables.table import Table, account, listed, plain_name
+from hpctrain.tables.table import Table, account, listed
 from hpctrain.tables.values import as_text
+from hpctrain.text import plain_name
 
 Members = tuple[str, np.ndarray]  # The file or array that gives a split, and the split's rows.
 _EDGES_REMEDY = "If the file lists edges, pass --task link."

@@ -18,8 +18,8 @@ import pyarrow as pa
 from hpctrain.errors import InputError
 from hpctrain.tables.formats.records import COMMENT, MOST_COLUMNS, Record, Syntax
 from hpctrain.tables.settings import DELIMITERS
-from hpctrain.tables.table import plain_name
 from hpctrain.tables.values import NO_NUMBER, PLAIN, TIME, Notation, matches
+from hpctrain.text import plain_name
 
 COMMENT_MARKS = ("#", "%", "//")
 _MOST_TITLES = 20

@@ -15,8 +15,9 @@ from hpctrain.errors import InputError
 from hpctrain.tables.cells import Batch
 from hpctrain.tables.formats import streams
 from hpctrain.tables.formats.array_tables import BATCH_CELLS
-from hpctrain.tables.table import Table, Turns, plain_name
+from hpctrain.tables.table import Table, Turns
 from hpctrain.tables.values import Notation, is_list, is_spark_vector
+from hpctrain.text import plain_name
 
 JSON_BYTES = 1 << 30
 _WIDER = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary(), pa.float16(): pa.float32()}

@@ -26,7 +26,8 @@ from hpctrain.tables.formats.arrays import Sliced
 from hpctrain.tables.formats.named_arrays import NamedArrays, open_arrays
 from hpctrain.tables.formats.opening import open_table
 from hpctrain.tables.formats.streams import AnyPath
-from hpctrain.tables.table import Table, plain_name
+from hpctrain.tables.table import Table
+from hpctrain.text import plain_name
 
 # OGB's package adds these graphs' reverse edges, and nothing in their folders says so.
 _UNDIRECTED = {"products": 2_449_029, "proteins": 132_534}

@@ -22,8 +22,9 @@ from hpctrain.tables.formats import streams
 from hpctrain.tables.formats.delimited import DelimitedTable
 from hpctrain.tables.formats.opening import open_table
 from hpctrain.tables.formats.streams import AnyPath
-from hpctrain.tables.table import Table, Turns, plain_name
+from hpctrain.tables.table import Table, Turns
 from hpctrain.tables.values import as_numpy, matches
+from hpctrain.text import plain_name
 
 TRIPLES = Relation("entity", "", "entity")
 
