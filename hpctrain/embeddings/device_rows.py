@@ -34,13 +34,13 @@ class DeviceRows:
         for name, column in self._columns.items():
             torch.from_numpy(columns[name][: self._count]).copy_(column[: self._count])
 
-    def rows(self, places: np.ndarray) -> torch.Tensor:
+    def rows(self, places: torch.Tensor) -> torch.Tensor:
         self._columns["weight"][-1].zero_()
-        return self._columns["weight"][self._upload(places)]
+        return self._columns["weight"][places.to(self._device, non_blocking=True)]
 
-    def update(self, places: np.ndarray, gradients: torch.Tensor, rate: float) -> None:
+    def update(self, places: torch.Tensor, gradients: torch.Tensor, rate: float) -> None:
         """Do the same as `kernels.update`."""
-        rows, columns, change = self._upload(places), self._columns, gradients
+        rows, columns, change = places.to(self._device, non_blocking=True), self._columns, gradients
         if "sum" in columns:
             columns["sum"][rows] = sums = columns["sum"][rows].addcmul_(gradients, gradients)
             change = gradients / sums.sqrt().add_(1e-10)
@@ -50,6 +50,3 @@ class DeviceRows:
             columns["exp_avg"][rows], columns["exp_avg_sq"][rows] = means, squares
             change = means / squares.sqrt().add_(1e-8)
         columns["weight"][rows] = columns["weight"][rows].sub_(change, alpha=rate)
-
-    def _upload(self, places: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(places).to(self._device, non_blocking=True)

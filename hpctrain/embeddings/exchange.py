@@ -12,19 +12,20 @@ import torch
 from hpctrain.embeddings import kernels, memory
 from hpctrain.embeddings.index import Index
 from hpctrain.embeddings.modules import Fetched, ShardedEmbedding
-from hpctrain.embeddings.table import GrowingTable
+from hpctrain.embeddings.table import FixedTable, GrowingTable
 from hpctrain.guard import Guard
 from hpctrain.guard.protocol.values import bytes_of
 from hpctrain.training.device_routes import send_rows
 from hpctrain.training.devices import fits_on, gpu_sharers
 from hpctrain.training.gradients import own_weight
+from hpctrain.training.tensor_routes import DeviceRoute
 
 
 class _Receipt(NamedTuple):
     sent: np.ndarray  # This is the number of ids sent to each rank.
     received: np.ndarray  # This is the number of ids received from each rank.
-    repeats: np.ndarray  # For each received id, this is its index in `places`.
-    places: np.ndarray  # These are places in this rank's table.
+    repeats: torch.Tensor | None  # This is each received id's index in `places`, if they differ.
+    places: torch.Tensor  # These are places in this rank's table.
 
 
 def tables_of(model: torch.nn.Module) -> list[ShardedEmbedding]:
@@ -86,9 +87,10 @@ def fetch_rows(
             table.afford = functools.partial(memory.afford, guard, table)
             counts = np.bincount(repeats, asked[:, 1], index.count).astype(np.int64)
         places = table.places(index.ids[: index.count], counts)
-        module._receipt = _Receipt(sent, received, repeats, places)
+        module._receipt = _Receipt(sent, received, *map(torch.from_numpy, (repeats, places)))
         table.move_to(module._device, functools.partial(fits_on, guard, module._device))
-        responses.append((table.rows(places[repeats]).to(module._device), received))
+        rows = table.rows(torch.from_numpy(places[repeats]))
+        responses.append((rows.to(module._device), received))
 
     replies = _exchange_tensors(guard, responses, [sent for _, sent in requests])
     for module, index, order, (rows, _) in zip(modules, indexes, orders, replies, strict=True):
@@ -99,17 +101,32 @@ def fetch_rows(
 
 def distinct_rows(
     guard: Guard, module: ShardedEmbedding, ids: torch.Tensor
-) -> tuple[torch.Tensor, np.ndarray]:
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Fetch the rows of ids that are all different. Return them, and each id's place. Collective.
 
     The module keeps only the rows' gradient, so the rows are freed as soon as the caller is done.
     """
-    fetch_rows(guard, module, {module: ids})
-    fetched = module._fetched
-    assert fetched and len(fetched.rows) == len(ids)
-    stand_in = fetched.rows.new_empty(()).expand_as(fetched.rows).requires_grad_()
-    module._fetched = fetched._replace(rows=stand_in)
-    return _PassGradient.apply(stand_in, fetched.rows.detach()), fetched.places
+    if ids.is_cuda and isinstance(module._table, FixedTable):
+        rows, places = _fetch_on_device(guard, module, module._table, ids.long())
+    else:
+        fetch_rows(guard, module, {module: ids})
+        assert module._fetched and len(module._fetched.rows) == len(ids)
+        rows, places = module._fetched.rows.detach(), torch.from_numpy(module._fetched.places)
+    stand_in = rows.new_empty(()).expand_as(rows).requires_grad_()
+    module._fetched = Fetched(Index(0), np.empty(0, np.int64), stand_in)
+    return _PassGradient.apply(stand_in, rows), places
+
+
+def _fetch_on_device(
+    guard: Guard, module: ShardedEmbedding, table: FixedTable, ids: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    settle(guard, [module])
+    table.move_to(ids.device, functools.partial(fits_on, guard, ids.device))
+    route = DeviceRoute(guard, ids, table.owners_on_device(ids, guard.size))
+    places = route.asked // guard.size
+    module._receipt = _Receipt(route.sent, route.received, None, places)
+    rows = send_rows(guard, table.rows(places).to(ids.device), route.received, route.sent)
+    return rows, route.in_order(torch.arange(len(ids), device=ids.device))
 
 
 class _PassGradient(torch.autograd.Function):
@@ -145,19 +162,28 @@ def update_rows(guard: Guard, model: torch.nn.Module, weight: Any = 1) -> None:
     shares = [weight / total if is_used else None for is_used in used]
     arrived = _exchange_tensors(guard, list(map(_take_gradient, modules, shares)), None)
     for module, is_used, (rows, counts) in zip(modules, users, arrived, strict=True):
-        receipt = module._receipt
-        repeats, places = receipt.repeats, receipt.places
-        if len(rows) < len(repeats):  # Adam must not move the rows that have no gradient.
-            kept, repeats = np.unique(repeats[np.repeat(counts > 0, receipt.received)], False, True)
-            places = places[kept]
-        sums = rows.new_zeros(len(places), rows.shape[1])
-        if rows.is_cuda:  # Unlike index_add_, this adds in a fixed order.
-            positions = torch.from_numpy(repeats).to(rows.device, non_blocking=True)
-            sums.index_put_((positions,), rows, accumulate=True)
-        else:
-            kernels.add_rows(rows.numpy(), repeats, sums.numpy())
         if is_used:
-            module._table.update(places, sums, module.lr)
+            module._table.update(*_summed(module._receipt, rows, counts), module.lr)
+
+
+def _summed(
+    receipt: _Receipt, rows: torch.Tensor, counts: np.ndarray
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the distinct places that the gradients from all ranks are for, and their sums."""
+    repeats, places = receipt.repeats, receipt.places
+    if repeats is None or len(rows) < len(repeats):
+        asked = places if repeats is None else places[repeats]
+        if len(rows) < len(asked):  # Adam must not move the rows that have no gradient.
+            asked = asked[
+                torch.from_numpy(np.repeat(counts > 0, receipt.received)).to(asked.device)
+            ]
+        places, repeats = torch.unique(asked, return_inverse=True)
+    sums = rows.new_zeros(len(places), rows.shape[1])
+    if rows.is_cuda:  # Unlike index_add_, this adds in a fixed order.
+        sums.index_put_((repeats.to(rows.device, non_blocking=True),), rows, accumulate=True)
+    else:
+        kernels.add_rows(rows.numpy(), repeats.numpy(), sums.numpy())
+    return places, sums
 
 
 # This is a table's rows, and how many of them go to each rank or come from it.

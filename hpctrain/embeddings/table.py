@@ -15,7 +15,7 @@ from hpctrain.embeddings import kernels
 from hpctrain.embeddings.device_rows import DeviceRows
 from hpctrain.embeddings.index import Index
 from hpctrain.errors import InputError
-from hpctrain.numerics import keyed
+from hpctrain.numerics import keyed, torch_random
 
 OPTIMIZERS = {"sgd": (), "adagrad": ("sum",), "adam": ("exp_avg", "exp_avg_sq")}
 _FIRST_ROOM = 1 << 10
@@ -84,14 +84,14 @@ class Table(abc.ABC):
             self._on_device.write_back(self.columns)
         self._on_device = self._placed = None
 
-    def rows(self, places: np.ndarray) -> torch.Tensor:
+    def rows(self, places: torch.Tensor) -> torch.Tensor:
         if self._on_device:
             return self._on_device.rows(places)
         out = np.empty((len(places), self.shape.dim), self.shape.dtype)
-        kernels.gather(self.columns["weight"], places, out)
+        kernels.gather(self.columns["weight"], places.cpu().numpy(), out)
         return torch.from_numpy(out)
 
-    def update(self, places: np.ndarray, gradients: torch.Tensor, lr: float) -> None:
+    def update(self, places: torch.Tensor, gradients: torch.Tensor, lr: float) -> None:
         self.steps += 1
         kind = list(OPTIMIZERS).index(self.shape.optimizer)
         weights, *state = self.columns.values()
@@ -102,7 +102,7 @@ class Table(abc.ABC):
             self._on_device.update(places, gradients, lr)
         else:
             arrays = gradients.cpu().numpy(), weights, *[*state, weights, weights][:2]
-            kernels.update(kind, float(lr), places, *arrays)
+            kernels.update(kind, float(lr), places.cpu().numpy(), *arrays)
 
     def state(self) -> dict[str, Any]:
         if self._on_device:
@@ -139,6 +139,9 @@ class FixedTable(Table):
 
     def owners(self, ids: np.ndarray, ranks: int) -> np.ndarray:
         return (ids + self._rotations(ids // ranks, ranks)) % ranks
+
+    def owners_on_device(self, ids: torch.Tensor, ranks: int) -> torch.Tensor:
+        return (ids + torch_random.shift(torch_random.bits(ids // ranks, _OWNERS), 33)) % ranks
 
     @staticmethod
     def _rotations(places: np.ndarray, ranks: int) -> np.ndarray:

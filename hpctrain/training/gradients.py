@@ -148,6 +148,8 @@ def buckets(parameters: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
 def flatten(bucket: Sequence[torch.Tensor], scale: float) -> torch.Tensor:
     """Return a bucket's gradients times `scale` as one vector, in float32 or a wider type."""
     dtype = torch.promote_types(bucket[0].dtype, torch.float32)
+    if scale and (gradients := _flat_on_gpu(bucket, dtype)):
+        return torch.cat(gradients).mul_(scale)
     sizes = [parameter.numel() for parameter in bucket]
     flat = torch.empty(sum(sizes), dtype=dtype, device=bucket[0].device)
     for parameter, piece in zip(bucket, flat.split(sizes), strict=True):
@@ -160,11 +162,24 @@ def flatten(bucket: Sequence[torch.Tensor], scale: float) -> torch.Tensor:
 
 @torch.no_grad()
 def unflatten(flat: torch.Tensor, bucket: Sequence[torch.Tensor]) -> None:
-    pieces = flat.split([parameter.numel() for parameter in bucket])
-    for parameter, piece in zip(bucket, pieces, strict=True):
+    sizes = [parameter.numel() for parameter in bucket]
+    if gradients := _flat_on_gpu(bucket, flat.dtype):
+        torch.split_with_sizes_copy(flat, sizes, out=gradients)
+        return
+    for parameter, piece in zip(bucket, flat.split(sizes), strict=True):
         if parameter.grad is None or parameter.grad.is_sparse:
             parameter.grad = torch.empty_like(parameter)
         parameter.grad.copy_(piece.view(parameter.shape))
+
+
+def _flat_on_gpu(bucket: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
+    """Return the gradients as vectors, if one launch can copy them all, or else nothing."""
+    gradients = [parameter.grad for parameter in bucket if parameter.grad is not None]
+    is_plain = len(gradients) == len(bucket) and all(
+        one.is_cuda and one.layout == torch.strided and one.dtype == dtype and one.is_contiguous()
+        for one in gradients
+    )
+    return [gradient.view(-1) for gradient in gradients] if is_plain else []
 
 
 @torch.no_grad()

@@ -38,30 +38,44 @@ class HostRoute:
         return [torch.from_numpy(reply).to(indptr.device) for reply in replies]
 
 
-class DeviceRoute:
+class SortedRoute:
+    """Sends the next `sent[r]` of `ids` to each rank r. Ids and rows stay on their device."""
+
+    def __init__(self, guard: Guard, ids: torch.Tensor, sent: np.ndarray) -> None:
+        self._guard, self.sent, ones = guard, sent, np.ones(guard.size, np.int64)
+        self.received, _ = guard.internals.exchange_rows(sent, ones, ones)
+        self.asked = send_rows(guard, ids, sent, self.received)
+
+    def reply(self, rows: torch.Tensor) -> torch.Tensor:
+        return send_rows(self._guard, rows, self.received, self.sent)
+
+
+class DeviceRoute(SortedRoute):
     """The same as `HostRoute`, with ids and rows that stay on their device."""
 
     def __init__(self, guard: Guard, ids: torch.Tensor, owners: torch.Tensor) -> None:
-        self._guard, (ordered, self._order) = guard, torch.sort(owners, stable=True)
+        ordered, self._order = torch.sort(owners, stable=True)
         ranks = torch.arange(guard.size + 1, dtype=owners.dtype, device=owners.device)
         self._sent_bounds = torch.searchsorted(ordered, ranks)
-        self._sent, ones = np.diff(self._sent_bounds.cpu().numpy()), np.ones(guard.size, np.int64)
-        self._received, _ = guard.internals.exchange_rows(self._sent, ones, ones)
-        self.asked = send_rows(guard, ids.index_select(0, self._order), self._sent, self._received)
+        sent = np.diff(self._sent_bounds.cpu().numpy())
+        super().__init__(guard, ids.index_select(0, self._order), sent)
 
     def reply(self, rows: torch.Tensor) -> torch.Tensor:
-        answers = send_rows(self._guard, rows, self._received, self._sent)
-        return torch.empty_like(answers).index_copy_(0, self._order, answers)
+        return self.in_order(super().reply(rows))
+
+    def in_order(self, rows: torch.Tensor) -> torch.Tensor:
+        """Given a row for each id in the order in which they were sent, restore that of `ids`."""
+        return torch.empty_like(rows).index_copy_(0, self._order, rows)
 
     def reply_lists(
         self, indptr: torch.Tensor, columns: Sequence[torch.Tensor], own_indptr: torch.Tensor
     ) -> list[torch.Tensor]:
         lengths, device = own_indptr.diff(), indptr.device
         arrived = torch.nn.functional.pad(lengths.index_select(0, self._order).cumsum(0), (1, 0))
-        askers = torch.from_numpy(np.r_[0, self._received.cumsum()]).to(device, non_blocking=True)
+        askers = torch.from_numpy(np.r_[0, self.received.cumsum()]).to(device, non_blocking=True)
         bounds = torch.stack([indptr[askers], arrived[self._sent_bounds]])
         sent, received = np.diff(bounds.cpu().numpy())
-        starts = torch.empty_like(lengths).index_copy_(0, self._order, arrived[:-1])
+        starts = self.in_order(arrived[:-1])
         total = int(received.sum())
         places = (starts - own_indptr[:-1]).repeat_interleave(lengths, output_size=total)
         places += torch.arange(total, device=device)

@@ -52,6 +52,13 @@ def test_the_samples_are_those_of_the_cpu(seed, count, fan_out, id_type):
     assert listed(gpu.sample(*on_gpu(*arguments))) == listed([indptr, drawn])
     found = gpu.relabel_padded(rows.cuda(), *gpu.sample_padded(*on_gpu(*arguments)))
     assert listed(found) == listed(cpu.relabel(rows, drawn))
+    if 0 < fan_out <= 128:
+        every_key, shares = keys.new_zeros(count + 9), rows.new_tensor([0, 7, count + 9])
+        every_key[rows] = keys
+        table = gpu.sample_rows(*on_gpu(*arguments[:2], every_key, 50, rows + 50), *arguments[4:])
+        *unpacked, again, bounds = gpu.relabel_rows(rows.cuda(), table, shares.cuda(), None)
+        assert listed([*unpacked, *again]) == listed([indptr, keys, *found])
+        assert bounds.tolist() == torch.searchsorted(found[0].cpu(), shares).tolist()
 
 
 @settings(max_examples=12)

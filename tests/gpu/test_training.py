@@ -60,6 +60,7 @@ def keep_apart(monkeypatch):
     [
         ("plain", "--model sage --half-features"),
         ("plain", "--model gcn --sampler labor"),
+        ("plain", "--model gat --feature-cache 0 --global-batch-size 1 --fan-out 2"),
         ("plain", "--model gat --kernels torch"),
         ("featureless", "--task link --decoder mlp --embedding-dim 4"),
         ("weighted", "--model gcn --fan-out=-1,2"),
@@ -190,28 +191,28 @@ def test_a_full_gpu_gives_one_message_with_the_flags_to_change(comm, shared, mon
         train(comm, shared / "run", "")
 
 
-@pytest.mark.parametrize("is_sharded", [False, True])
-def test_a_graphsage_step_stays_on_the_device(comm, shared, monkeypatch, capfd, gpu, is_sharded):
-    if not gpu or (is_sharded and comm.size == 1):
+@pytest.mark.parametrize("placement", ["replicated", "sharded"])
+@pytest.mark.parametrize("graph", ["plain", "typed"])
+def test_a_step_stays_on_the_device(comm, shared, monkeypatch, capfd, gpu, graph, placement):
+    if not gpu or (placement == "sharded" and comm.size == 1):
         pytest.skip("only the modelled GPU counts, and one rank has the whole graph")
 
     def counted(workload, run, batch):
         gpu.counts.clear(), gpu.operations.clear()
         step(workload, run, batch)
-        steps.append(gpu.counts + type(gpu.counts)(launches=gpu.operations.total()))
+        steps.append({**gpu.counts, "operations": gpu.operations.total()})
 
     step, steps = GraphWorkload.step, []
     monkeypatch.setattr(GraphWorkload, "step", counted)
-    if is_sharded:
+    if placement == "sharded":
         keep_apart(monkeypatch)
-    stored(comm, "plain")
-    train(
-        comm, shared / "run", "--fan-out 3,2,2 --dtype float32 --global-batch-size 6 --max-steps 2"
-    )
-    counts = steps[1]
+    stored(comm, graph)
+    flags = "--dtype float32 --global-batch-size 6 --max-steps 2 --num-hidden 2"
+    for name, fan_out in (("narrow", "1,1,1"), ("wide", "4,4,4")):
+        train(comm, shared / name, f"{flags} --fan-out {fan_out}")
+    narrow, wide = steps[1::2]
     with capfd.disabled():  # This goes into the report.
-        print(f"\na step on rank {comm.rank} of {comm.size}, {is_sharded=}: {dict(counts)}")
-    # The host reads only the numbers of rows, and writes only the seeds and their labels.
-    assert counts["bytes read"] <= 300 and counts["bytes written"] <= 200
-    if not is_sharded:
-        assert counts["launches"] <= 100 and counts["waits"] <= 4
+        print(f"\na step on rank {comm.rank} of {comm.size}, {graph} and {placement}: {wide}")
+    # The host reads only numbers of rows, so no more of them for a larger sample.
+    assert all(wide[name] == narrow[name] for name in ("bytes read", "bytes written"))
+    assert graph == "typed" or (wide["operations"] <= 100 and wide["waits"] <= 4)

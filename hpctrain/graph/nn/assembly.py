@@ -20,6 +20,7 @@ from hpctrain.graph.sampling.relations import RelationLists
 from hpctrain.graph.sampling.replica import replicate
 from hpctrain.graph.sampling.sampler import Neighbourhood, Sampler
 from hpctrain.graph.sampling.shard import Shard
+from hpctrain.graph.sampling.sharded_sampler import ShardedSampler
 from hpctrain.graph.sampling.typed_rows import load_features
 from hpctrain.graph.settings import GraphSettings
 from hpctrain.graph.store import Store
@@ -93,6 +94,11 @@ class Assembly:
         if replica := replicate(self._share.shard, self._ops, self._features):
             self._sampled = self._source(*replica)
         (shard, inputs, lists), settings = self._sampled, self._settings
+        is_plain = not (lists or self.model.needs_degrees or settings.sampler == "labor")
+        if is_plain and isinstance(inputs, NodeRows):
+            parts = shard, self._ops, inputs, settings.fan_out or ()
+            if ShardedSampler.applies(*parts):
+                return ShardedSampler(*parts, settings.seed)
         return Sampler(
             shard,
             self._ops,

@@ -49,7 +49,7 @@ class LearntRows(NodeIdInputs):
 
         A step may be sampled in advance, and its rows must have the updates of the steps before it.
         """
-        rows, places = self.rows(self._shard.keys_of(sampled.inputs[0].cpu().numpy()))
+        rows, places = self.rows(self._shard.look_up(self._shard.keys, sampled.inputs[0]))
         return sampled.on((rows, rows.detach()[:0]), places)
 
     def update(self, weight: int) -> None:
@@ -62,15 +62,15 @@ class LearntRows(NodeIdInputs):
         shard, step = self._shard, max(1, _CHUNK_VALUES // self.table.dim)
         rows = torch.empty(shard.count, self.table.dim, dtype=shard.dtype)
         for start in range(0, shard.guard.allreduce(shard.count, "max"), step):
-            found, places = self.rows(shard.own_keys[start : start + step])
+            found, places = self.rows(shard.keys[shard.own][start : start + step])
             rows[start : start + step] = found.index_select(0, places)
         nodes = torch.from_numpy(np.arange(shard.first, shard.first + shard.count))
         return NodeRows.from_own(shard, self._ops, rows, nodes.to(shard.indices))
 
-    def rows(self, ids: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    def rows(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the rows of distinct ids, and each id's place among them.
 
         `update` applies the gradients of the last call's rows.
         """
-        rows, places = distinct_rows(self._shard.guard, self.table, torch.tensor(ids))
-        return rows, self._shard.to_ids(places)
+        rows, places = distinct_rows(self._shard.guard, self.table, ids)
+        return rows, places.to(ids.dtype)

@@ -15,6 +15,7 @@ import torch
 from torch.nn import functional
 
 from hpctrain.graph.ops.interface import NEGATIVE_SLOPE, Block, Ops
+from hpctrain.graph.ops.relabelling import stable_order
 from hpctrain.graph.ops.segments import AddProducts
 from hpctrain.numerics import keyed
 from hpctrain.workloads.neural import uniform
@@ -46,7 +47,7 @@ class Groups(NamedTuple):
         dst = torch.repeat_interleave(torch.searchsorted(starts, block.indptr).diff())
         relations = torch.cat([relations[starts], own_relations.to(relations)])
         starts, dst = torch.cat([starts, own + edges]), torch.cat([dst, own])
-        ranking = _stable_order(relations)
+        ranking = stable_order(relations)
         lengths = torch.diff(starts, append=starts.new_tensor([edges + nodes]))[ranking]
         indptr = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
         order = (starts[ranking] - indptr[:-1]).repeat_interleave(
@@ -64,12 +65,6 @@ class Groups(NamedTuple):
     def sorted(self, of_edges: torch.Tensor, of_nodes: torch.Tensor) -> torch.Tensor:
         """Return a value for each edge, given those of the block's edges and of the own edges."""
         return torch.cat([of_edges, of_nodes]).index_select(0, self.order)
-
-
-def _stable_order(relations: torch.Tensor) -> torch.Tensor:
-    if relations.is_cpu:  # NumPy sorts short integers in linear time.
-        return torch.from_numpy(np.argsort(relations.numpy().astype(np.uint16), kind="stable"))
-    return torch.argsort(relations, stable=True)
 
 
 class Term(NamedTuple):

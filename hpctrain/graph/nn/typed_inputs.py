@@ -45,7 +45,7 @@ class TypedInputs(NodeIdInputs):
     def fetch(self, sampled: Neighbourhood) -> Neighbourhood:
         """Replace the ids that `locate` gave with their current rows."""
         nodes, types = sampled.inputs[0], self._types
-        keys = self._shard.keys_of(nodes.cpu().numpy())
+        keys = self._shard.look_up(self._shard.keys, nodes)
         by_type = ByType.of(self._shard, types.starts, nodes, keys)
         inputs: Any
         if self._model.sums_first:
@@ -73,7 +73,9 @@ class TypedInputs(NodeIdInputs):
         )
         for start in range(0, shard.guard.allreduce(shard.count, "max"), step):
             chunk = slice(start, start + step)
-            by_type = ByType.of(shard, self._types.starts, nodes[chunk], shard.own_keys[chunk])
+            by_type = ByType.of(
+                shard, self._types.starts, nodes[chunk], shard.keys[shard.own][chunk]
+            )
             table[shard.own][chunk] = self._projected(by_type).index_select(0, by_type.places)
         return NodeRows.from_table(shard, self._ops, table, shard.own, nodes)
 
@@ -90,8 +92,8 @@ class TypedInputs(NodeIdInputs):
         found = {}
         if self._learnt:
             lacking = [number for number, table in enumerate(self._features) if table is None]
-            ids = [nodes.keys[number] - self._shifts[number] for number in lacking]
-            table, places = self._learnt.rows(np.concatenate(ids))
+            ids = [nodes.keys[number] - int(self._shifts[number]) for number in lacking]
+            table, places = self._learnt.rows(torch.cat(ids))
             for number, rows in zip(lacking, places.split(list(map(len, ids))), strict=True):
                 found[number] = table, rows
         for number, (features, own) in enumerate(zip(self._features, nodes.nodes, strict=True)):

@@ -34,6 +34,13 @@ class Resident(NamedTuple):
         return cls(0, 0, ids[:0], ids[:0], 0)
 
 
+def stable_order(numbers: torch.Tensor) -> torch.Tensor:
+    """Return the order that sorts numbers of up to 16 bits, and keeps that of equal ones."""
+    if numbers.is_cpu:  # NumPy sorts short integers in linear time.
+        return torch.from_numpy(np.argsort(numbers.numpy().astype(np.uint16), kind="stable"))
+    return torch.argsort(numbers, stable=True)
+
+
 def relabel_in_torch(ids: torch.Tensor, resident: Resident) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the sorted unique ids that are not resident, and the row of each of `ids`."""
     first, stop, row_of, cached, table_rows = resident

@@ -9,10 +9,11 @@ import torch
 
 from hpctrain.graph.ops.relabelling import Relabelled, Resident, relabel_compiled, relabel_in_torch
 from hpctrain.graph.ops.threads import run_kernel
-from hpctrain.graph.ops.torch_random import bits, shift, words
 from hpctrain.numerics.compiled import kernel, mix, prefetch
 from hpctrain.numerics.keyed import GAMMA
+from hpctrain.numerics.torch_random import bits, shift, words
 
+LARGEST_PADDED_FAN_OUT = 128  # The work of that kernel grows with the square of the fan-out.
 _HALF_BITS = np.uint64(32)
 _NUMBER_SHIFT = 33  # A LABOR number has 31 bits.
 _PREFETCH_ROWS = 8
@@ -81,6 +82,33 @@ class PaddingOps(Protocol):
         self, nodes: torch.Tensor, indptr: torch.Tensor, padded: torch.Tensor
     ) -> Relabelled:
         """Like `relabel`, for the result of `sample_padded` on the rows `nodes`."""
+
+    def sample_rows(
+        self,
+        indptr: torch.Tensor,
+        indices: torch.Tensor,
+        keys: torch.Tensor,
+        first: int,
+        nodes: torch.Tensor,
+        fan_out: int,
+        stream: np.uint64,
+    ) -> torch.Tensor:
+        """Return a row for each node: its number of sampled neighbours, its key, and those.
+
+        `indptr` and `keys` have entries for the nodes from `first` on.
+        """
+
+    def relabel_rows(
+        self,
+        nodes: torch.Tensor,
+        drawn: torch.Tensor,
+        shares: torch.Tensor,
+        resident: Resident | None,
+    ) -> tuple[torch.Tensor, torch.Tensor, Relabelled, np.ndarray]:
+        """Return the `indptr`, the keys and the result of `relabel` for that of `sample_rows`.
+
+        The last entry has the position of each of `shares` among the unique ids.
+        """
 
 
 class NumbaSampling:

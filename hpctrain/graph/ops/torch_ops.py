@@ -16,7 +16,7 @@ from hpctrain.graph.ops.interface import (
     WeightedSum,
 )
 from hpctrain.graph.ops.sampling import TorchSampling
-from hpctrain.graph.ops.torch_random import words
+from hpctrain.numerics.torch_random import words
 
 
 class TorchOps(TorchSampling):

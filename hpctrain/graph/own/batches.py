@@ -135,7 +135,7 @@ def as_hops(
         hops.append(_hop(types, edges.to(nodes.device), sizes, block.carried, shard.dtype))
         outputs, output_counts = inputs, counts
     in_order = nodes[torch.from_numpy(order).to(nodes.device)]
-    return hops[::-1], ByType.of(shard, types.starts, in_order, input_keys[order])
+    return hops[::-1], ByType.of(shard, types.starts, in_order, shard.to_ids(input_keys[order]))
 
 
 def _hop(

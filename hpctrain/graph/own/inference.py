@@ -103,7 +103,8 @@ def infer(
     nodes = shard.to_ids(np.arange(shard.first, shard.first + shard.count))
     chunks = list(chunks_of(shard, nodes, CHUNK_EDGES, CHUNK_EDGES))
     chunks += [nodes[:0]] * (shard.guard.allreduce(len(chunks), "max") - len(chunks))
-    own, sampler = ByType.of(shard, types.starts, nodes, shard.own_keys), view.sampler([-1], 0)
+    own = ByType.of(shard, types.starts, nodes, shard.keys[shard.own])
+    sampler = view.sampler([-1], 0)
     for index, layer in enumerate(layers):
         pieces: list[list[torch.Tensor]] = [[] for _ in types.names]
         for chunk in chunks:

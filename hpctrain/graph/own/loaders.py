@@ -61,7 +61,7 @@ def _sample(
     shard, types, sampled = view.shard, view.types, sampler.sample(nodes, step, hidden)
     hops, inputs = view.hops(sampled)
     keys = sampled.blocks[-1].dst_keys.cpu().numpy()
-    outputs = ByType.of(shard, types.starts, shard.to_ids(nodes), keys)
+    outputs = ByType.of(shard, types.starts, shard.to_ids(nodes), shard.to_ids(keys))
     x = by_type(types, view.gather(view.features, inputs))
     ids = view.ids(outputs) if with_ids else None
     return GraphBatch(x, view.rows(inputs), hops, view.rows(outputs), ids), keys

@@ -58,11 +58,7 @@ class GraphView:
     def rows(self, nodes: ByType) -> Any:
         """Return the number of each node among its type."""
         numbers = zip(nodes.keys, self.types.starts.tolist(), strict=False)
-        device = self.shard.indices.device
-        return by_type(
-            self.types,
-            [torch.from_numpy(keys - start).long().to(device) for keys, start in numbers],
-        )
+        return by_type(self.types, [keys.long() - start for keys, start in numbers])
 
     def ids(self, nodes: ByType) -> Any:
         found = [

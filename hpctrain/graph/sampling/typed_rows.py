@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from hpctrain.graph.ops.interface import Ops
+from hpctrain.graph.ops.relabelling import stable_order
 from hpctrain.graph.sampling.cache import Sampling, choose_cached
 from hpctrain.graph.sampling.features import read_typed_features
 from hpctrain.graph.sampling.node_rows import NodeRows
@@ -24,22 +25,22 @@ class ByType(NamedTuple):
     """Some nodes, sorted by type."""
 
     nodes: list[torch.Tensor]  # Each type has its own ids, in their given order.
-    keys: list[np.ndarray]
+    keys: list[torch.Tensor]
     places: torch.Tensor  # This is the position of each given node among the sorted ones.
 
     @classmethod
-    def of(cls, shard: Shard, starts: np.ndarray, nodes: torch.Tensor, keys: np.ndarray) -> ByType:
+    def of(
+        cls, shard: Shard, starts: np.ndarray, nodes: torch.Tensor, keys: torch.Tensor
+    ) -> ByType:
         """`starts` has the first key of each type, and then the number of nodes."""
-        types = np.searchsorted(starts[1:-1], keys, "right").astype(np.min_scalar_type(len(starts)))
-        order, places = np.argsort(types, kind="stable"), np.empty(len(keys), np.int64)
-        places[order] = np.arange(len(order))
-        pieces = np.split(order, np.bincount(types, minlength=len(starts) - 1).cumsum()[:-1])
-        ids = nodes.cpu().numpy()
-        return cls(
-            [shard.to_ids(ids[piece]) for piece in pieces],
-            [keys[piece] for piece in pieces],
-            shard.to_ids(places),
+        types = torch.bucketize(keys, shard.to_ids(starts[1:-1]), right=True)
+        order, counts = (
+            stable_order(types),
+            torch.bincount(types, minlength=len(starts) - 1).tolist(),
         )
+        numbers = torch.arange(len(keys), dtype=nodes.dtype, device=nodes.device)
+        ids, own_keys = (list(one.index_select(0, order).split(counts)) for one in (nodes, keys))
+        return cls(ids, own_keys, torch.empty_like(numbers).index_copy_(0, order, numbers))
 
 
 def gather(tables: Sequence[NodeRows | None], nodes: ByType) -> list[torch.Tensor | None]:

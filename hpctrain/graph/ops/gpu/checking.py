@@ -17,6 +17,7 @@ from hpctrain.graph.ops.interface import (
     WeightedSum,
 )
 from hpctrain.graph.ops.relabelling import Resident
+from hpctrain.graph.ops.sampling import PaddingOps
 from hpctrain.graph.ops.torch_ops import TorchOps
 from hpctrain.guard import Guard
 from hpctrain.numerics import keyed
@@ -84,6 +85,13 @@ def _results(
     yield "relabelling", ops.relabel(seeds, neighbours)
     resident = Resident(0, 20, seeds[:0], seeds[10:], 20 + len(seeds[10:]))
     yield "relabelling with a cache", ops.relabel(seeds, neighbours, resident)
+
+    if isinstance(ops, PaddingOps):
+        keys, shares = torch.arange(_NODES).to(seeds), seeds.new_tensor([0, _NODES])
+        drawn = ops.sample_rows(*lists, keys, 0, seeds, _FAN_OUT, stream)
+        yield "sampling on shards", ops.relabel_rows(seeds, drawn, shares, None)[2]
+    else:
+        yield "sampling on shards", ops.relabel(seeds, neighbours)
 
     block, table = Block(seeds, indptr, neighbours, seeds), reals(_NODES, _WIDTH).requires_grad_()
     factors = WeightedSum(reals(_SEEDS), reals(_SEEDS), reals(len(neighbours)))

@@ -9,11 +9,47 @@ from hpctrain.graph.ops.gpu.launching import Count, Pointer, Tile, kernel, span,
 
 
 @triton.jit
-def _lists(indptr: Pointer, rows: Pointer, items: Tile, is_item: Tile) -> Tile:
-    """Return the items' rows, where their neighbour lists start, and the lists' lengths."""
-    row = tl.load(rows + items, is_item, 0).to(tl.int64)
+def _lists(indptr: Pointer, row: Tile, is_item: Tile) -> Tile:
+    """Return where the rows' neighbour lists start, and their lengths."""
     start = tl.load(indptr + row, is_item, 0)
-    return row, start, tl.load(indptr + row + 1, is_item, 0) - start
+    return start, tl.load(indptr + row + 1, is_item, 0) - start
+
+
+@triton.jit
+def _choose(degree: Tile, key: Tile, fan_out: Count, stream: Count, PICKS: tl.constexpr) -> Tile:
+    """Return the positions that each row draws in its list, by Floyd's algorithm."""
+    picks = tl.arange(0, PICKS)
+    pick = picks[None, :]
+    tops = tl.maximum(degree[:, None] - fan_out, 0) + pick
+    choices = (((words(key, stream, picks) >> 32) * (tops + 1).to(tl.uint64)) >> 32).to(tl.int64)
+    turn = 1
+    while turn < fan_out:
+        choice = tl.sum(tl.where(pick == turn, choices, 0), 1)
+        is_taken = tl.max(((choices == choice[:, None]) & (pick < turn)).to(tl.int32), 1) > 0
+        choices = tl.where((pick == turn) & is_taken[:, None], tops, choices)
+        turn += 1
+    return tl.where(degree[:, None] > fan_out, choices, pick)
+
+
+@triton.jit
+def _store_padded(
+    out: Pointer,
+    indptr: Pointer,
+    drawn: Tile,
+    filler: Tile,
+    items: Tile,
+    count: Count,
+    fan_out: Count,
+) -> None:
+    """Store the rows' neighbours end to end, and fill the rest of `count * fan_out` places."""
+    is_item, pick = items < count, tl.arange(0, drawn.shape[1])[None, :]
+    offset = tl.load(indptr + items, is_item & (items > 0), 0)
+    end = tl.load(indptr + items + 1, is_item, 0)
+    spare = tl.load(indptr + count) + items * fan_out - end
+    is_drawn = pick < (end - offset)[:, None]
+    places = tl.where(is_drawn, offset[:, None], spare[:, None]) + pick
+    values = tl.where(is_drawn, drawn, filler[:, None].to(drawn.dtype))
+    tl.store(out + places, values, is_item[:, None] & (pick < fan_out))
 
 
 @kernel
@@ -22,8 +58,9 @@ def count_draws(
 ) -> None:
     """Write 0, and then the number of neighbours that each row draws."""
     places = span(0, ITEMS)
-    _, _, degrees = _lists(indptr, rows, places - 1, (places > 0) & (places <= count))
-    tl.store(out + places, tl.minimum(degrees, fan_out), places <= count)
+    is_item = (places > 0) & (places <= count)
+    _, degree = _lists(indptr, tl.load(rows + places - 1, is_item, 0).to(tl.int64), is_item)
+    tl.store(out + places, tl.minimum(degree, fan_out), places <= count)
 
 
 @kernel
@@ -40,30 +77,64 @@ def draw(
     PICKS: tl.constexpr,
     ITEMS: tl.constexpr,
 ) -> None:
-    """Sample with Floyd's algorithm. `out` has room for `fan_out` neighbours of each row.
+    """Write the neighbours of `PaddingOps.sample_padded`."""
+    items = span(0, ITEMS)
+    row = tl.load(rows + items, items < count, 0).to(tl.int64)
+    start, degree = _lists(indptr, row, items < count)
+    chosen = _choose(degree, tl.load(keys + items, items < count, 0), fan_out, stream, PICKS)
+    is_drawn = tl.arange(0, PICKS)[None, :] < tl.minimum(degree, fan_out)[:, None]
+    drawn = tl.load(indices + start[:, None] + chosen, is_drawn, 0)
+    _store_padded(out, out_indptr, drawn, row, items, count, fan_out)
 
-    The room that is left over comes last, and is filled with the numbers of the rows.
-    """
-    items, picks = span(0, ITEMS), tl.arange(0, PICKS)
-    is_item = items < count
-    row, start, degree = _lists(indptr, rows, items, is_item)
-    pick, degrees = picks[None, :], degree[:, None]
-    tops = tl.maximum(degrees - fan_out, 0) + pick
-    bits = words(tl.load(keys + items, is_item, 0), stream, picks) >> 32
-    choices = ((bits * (tops + 1).to(tl.uint64)) >> 32).to(tl.int64)
-    turn = 1
-    while turn < fan_out:
-        choice = tl.sum(tl.where(pick == turn, choices, 0), 1)
-        is_taken = tl.max(((choices == choice[:, None]) & (pick < turn)).to(tl.int32), 1) > 0
-        choices = tl.where((pick == turn) & is_taken[:, None], tops, choices)
-        turn += 1
-    is_slot = is_item[:, None] & (pick < fan_out)
-    is_drawn = is_slot & (pick < degrees)
-    drawn = tl.load(indices + start[:, None] + tl.where(degrees > fan_out, choices, pick), is_drawn)
-    offset = tl.load(out_indptr + items, is_item, 0)
-    spare = tl.load(out_indptr + count) + items * fan_out - offset - degree
-    places = tl.where(is_drawn, offset[:, None], spare[:, None]) + pick
-    tl.store(out + places, tl.where(is_drawn, drawn, row[:, None].to(drawn.dtype)), is_slot)
+
+@kernel
+def draw_rows(
+    indptr: Pointer,
+    indices: Pointer,
+    keys: Pointer,
+    nodes: Pointer,
+    out: Pointer,
+    first: Count,
+    count: Count,
+    fan_out: Count,
+    stream: Count,
+    PICKS: tl.constexpr,
+    ITEMS: tl.constexpr,
+) -> None:
+    """Write the result of `PaddingOps.sample_rows`."""
+    items, pick = span(0, ITEMS), tl.arange(0, PICKS)[None, :]
+    is_item, cells = items < count, out + items * (fan_out + 2)
+    row = tl.load(nodes + items, is_item, 0).to(tl.int64) - first
+    start, degree = _lists(indptr, row, is_item)
+    key, length = tl.load(keys + row, is_item, 0), tl.minimum(degree, fan_out)
+    chosen = start[:, None] + _choose(degree, key, fan_out, stream, PICKS)
+    drawn = tl.load(indices + chosen, pick < length[:, None], 0)
+    tl.store(cells, length.to(drawn.dtype), is_item)
+    tl.store(cells + 1, key, is_item)
+    tl.store(cells[:, None] + 2 + pick, drawn, is_item[:, None] & (pick < fan_out))
+
+
+@kernel
+def unpack_rows(
+    nodes: Pointer,
+    drawn: Pointer,
+    indptr: Pointer,
+    keys: Pointer,
+    out: Pointer,
+    count: Count,
+    fan_out: Count,
+    PICKS: tl.constexpr,
+    ITEMS: tl.constexpr,
+) -> None:
+    """Write the `keys`, the first offset, and the nodes followed by their padded neighbours."""
+    items, pick = span(0, ITEMS), tl.arange(0, PICKS)[None, :]
+    is_item, cells = items < count, drawn + items * (fan_out + 2)
+    node = tl.load(nodes + items, is_item, 0)
+    tl.store(out + items, node, is_item)
+    tl.store(keys + items, tl.load(cells + 1, is_item, 0), is_item)
+    tl.store(indptr + items, items, items == 0)
+    neighbours = tl.load(cells[:, None] + 2 + pick, is_item[:, None] & (pick < fan_out), 0)
+    _store_padded(out + count, indptr, neighbours, node, items, count, fan_out)
 
 
 @kernel
@@ -107,13 +178,19 @@ def write_rows(
     table_rows: Count,
     ITEMS: tl.constexpr,
 ) -> None:
-    """Write each id's row, and list the ids that had none. See `relabelling.Resident`."""
+    """Write each id's row. List the ids that had none, and fill the list with the largest integer.
+
+    See `relabelling.Resident`.
+    """
     items = span(0, ITEMS)
     is_item = items < count
     node = tl.load(ordered + items, is_item, 0)
     number = tl.load(new_so_far + items, is_item, 0)
     before = tl.load(new_so_far + items - 1, is_item & (items > 0), 0)
-    tl.store(missing + before, node, is_item & (number > before))
+    spare = tl.load(new_so_far + count - 1) + items - number
+    largest = tl.full(node.shape, node.dtype.get_int_max_value(), node.dtype)
+    is_new = number > before
+    tl.store(missing + tl.where(is_new, before, spare), tl.where(is_new, node, largest), is_item)
     row = table_rows + number - 1
     if cached is not None:
         place = tl.load(cached_places + items, is_item, 0)

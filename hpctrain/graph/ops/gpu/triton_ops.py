@@ -12,10 +12,10 @@ from hpctrain.graph.ops.gpu.functions import Edges
 from hpctrain.graph.ops.gpu.launching import launch, signed
 from hpctrain.graph.ops.interface import Block, Dropout, Inputs, Mean, WeightedSum
 from hpctrain.graph.ops.relabelling import Relabelled, Resident
+from hpctrain.graph.ops.sampling import LARGEST_PADDED_FAN_OUT
 from hpctrain.graph.ops.torch_ops import TorchOps
 
 _ITEMS = 1024
-_LARGEST_FAN_OUT = 128  # The kernel's work grows with the square of the fan-out.
 
 
 class TritonOps(TorchOps):
@@ -42,7 +42,7 @@ class TritonOps(TorchOps):
         fan_out: int,
         stream: np.uint64,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if not 0 < fan_out <= _LARGEST_FAN_OUT:
+        if not 0 < fan_out <= LARGEST_PADDED_FAN_OUT:
             return super().sample(indptr, indices, rows, keys, fan_out, stream)
         rows, count, picks = rows.contiguous(), len(rows), triton.next_power_of_2(fan_out)
         counts, out = indptr.new_empty(count + 1), indices.new_empty(count * fan_out)
@@ -65,6 +65,40 @@ class TritonOps(TorchOps):
         used, count, rows = _relabel(torch.cat([nodes, padded]), None)
         used_count, edges = torch.stack([count, indptr[-1]]).tolist()
         return used[:used_count], rows[: len(nodes)], rows[len(nodes) :][:edges]
+
+    def sample_rows(
+        self,
+        indptr: torch.Tensor,
+        indices: torch.Tensor,
+        keys: torch.Tensor,
+        first: int,
+        nodes: torch.Tensor,
+        fan_out: int,
+        stream: np.uint64,
+    ) -> torch.Tensor:
+        out, picks = indices.new_empty(len(nodes), fan_out + 2), triton.next_power_of_2(fan_out)
+        pointers = indptr, indices, keys, nodes.contiguous(), out
+        numbers = first, len(nodes), fan_out, signed(stream), picks
+        launch(kernels.draw_rows, (len(nodes),), (_ITEMS // picks,), *pointers, *numbers)
+        return out
+
+    def relabel_rows(
+        self,
+        nodes: torch.Tensor,
+        drawn: torch.Tensor,
+        shares: torch.Tensor,
+        resident: Resident | None,
+    ) -> tuple[torch.Tensor, torch.Tensor, Relabelled, np.ndarray]:
+        count, fan_out = len(nodes), drawn.shape[1] - 2
+        ids, keys = nodes.new_empty(count * (1 + fan_out)), torch.empty_like(nodes)
+        indptr = (nodes.new_empty if count else nodes.new_zeros)(count + 1, dtype=torch.int64)
+        torch.cumsum(drawn[:, 0], 0, dtype=torch.int64, out=indptr[1:])
+        pointers, picks = (nodes, drawn, indptr, keys, ids), triton.next_power_of_2(fan_out)
+        launch(kernels.unpack_rows, (count,), (_ITEMS // picks,), *pointers, count, fan_out, picks)
+        used, _, rows = _relabel(ids, resident)
+        *bounds, edges = torch.cat([torch.searchsorted(used, shares), indptr[-1:]]).tolist()
+        relabelled = used[: bounds[-1]], rows[:count], rows[count:][:edges]
+        return indptr, keys, relabelled, np.array(bounds)
 
     def segment_sums(
         self,
