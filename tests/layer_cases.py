@@ -22,6 +22,8 @@ class Case:
         dst_index, indices = (
             torch.randint(NODES, (n,), generator=rng).int() for n in (outputs, int(indptr[-1]))
         )
+        if outputs <= NODES:  # As in a real block, each output node has a row of its own.
+            dst_index = torch.randperm(NODES, generator=rng)[:outputs].int()
         self.kind, self.block = kind, Block(dst_index, indptr, indices, dst_index)
 
         def draw(*shape):  # Every type that is tested can hold these values.

@@ -79,6 +79,9 @@ class Counting(TorchDispatchMode):
             return results
         if not (operation.is_view or "empty" in name or name in ("_local_scalar_dense", "set_")):
             model.operations[name] += 1
+        if name in ("index_add", "index_add_") and inputs[0].is_floating_point():
+            is_ordered = len(inputs[1].unique()) == len(inputs[1])
+            assert is_ordered, "a GPU adds to a repeated index in no fixed order"
         is_masked = name == "index" and any(tensor.dtype == torch.bool for tensor in inputs[1:])
         is_unsized = name == "repeat_interleave" and not options.get("output_size")
         model.counts["waits"] += name in WAITING or is_masked or is_unsized
@@ -180,6 +183,8 @@ def modelled_gpu():
         "synchronize": lambda *_: None,
         "get_device_properties": lambda _: properties,
         "mem_get_info": lambda _: (1 << 36, 1 << 36),
+        "memory_reserved": lambda _: 0,
+        "memory_allocated": lambda _: 0,
         "Stream": lambda _: stream,
         "current_stream": lambda *_: stream,
         "stream": lambda _: contextlib.nullcontext(),

@@ -13,6 +13,7 @@ from hpctrain.embeddings.index import Index
 from hpctrain.embeddings.table import OPTIMIZERS, FixedTable, GrowingTable, Shape, Table
 from hpctrain.errors import InputError
 from hpctrain.numerics import keyed
+from hpctrain.numerics.indexing import take
 
 
 class Fetched(NamedTuple):
@@ -88,7 +89,7 @@ class ShardedEmbedding(torch.nn.Module):
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """Return a row for each id, on the ids' device."""
         rows, places = self._find(ids)
-        found = rows[places] if rows.is_cuda else _Rows.apply(rows, places)
+        found = take(rows, places) if rows.is_cuda else _Rows.apply(rows, places)
         return found.view(*ids.shape, self.dim)
 
     def _apply(self, fn: Any, recurse: bool = True) -> ShardedEmbedding:

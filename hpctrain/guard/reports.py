@@ -44,7 +44,13 @@ def as_number(value: Any, what: str) -> float:
         if isinstance(value, str | bytes):
             raise TypeError
         return float(value.item() if hasattr(value, "item") else value)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError) as error:
+        if (
+            isinstance(error, RuntimeError)
+            and getattr(value, "is_cuda", False)
+            and value.numel() == 1
+        ):
+            raise  # A GPU reports the faults of earlier kernels when a value is read.
         shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
         raise TypeError(
             f"{what} is a {type(value).__name__}{shape}. "

@@ -21,7 +21,7 @@ from hpctrain.guard.protocol import header, transfers
 from hpctrain.guard.protocol.pending import Transfer
 from hpctrain.text import say
 from hpctrain.training.devices import first_problem, gpu_sharers
-from hpctrain.training.process_group import init_for_guard
+from hpctrain.training.process_group import STUCK, init_for_guard
 
 VARIABLE = "HPCTRAIN_GRADIENTS"
 ROUTES = {"nccl": "NCCL", "mpi": "CUDA-aware MPI", "host": "the hosts' memory"}
@@ -34,7 +34,7 @@ _chosen: weakref.WeakKeyDictionary[Guard, tuple[str, list[str]]] = weakref.WeakK
 
 def route_for(guard: Guard, device: torch.device) -> str | None:
     """Return the route for tensors on a device, or None if they need none. Collective."""
-    if device.type != "cuda" and not os.environ.get(VARIABLE):
+    if guard.size == 1 or (device.type != "cuda" and not os.environ.get(VARIABLE)):
         return None
     if guard not in _chosen:
         route, reasons = choice_for(guard, device)
@@ -158,7 +158,26 @@ def _choose(guard: Guard, device: torch.device) -> tuple[str, list[str]]:
         if not (problem := problem or first_problem(guard, _trial(route, guard, device))):
             return route, reasons
         reasons.append(f"{ROUTES[route]} is not used: {problem}.")
+        if device.type == "cuda":
+            _require_idle(guard, device, reasons[-1])
     return "host", reasons
+
+
+def _require_idle(guard: Guard, device: torch.device, reason: str) -> None:
+    """A transfer that is stuck on a GPU would block every other route too. Collective."""
+
+    def wait() -> bool:
+        torch.cuda.synchronize(device)
+        return True
+
+    with guard.slow("waiting for the GPU", 2 * TRIAL_SECONDS):
+        is_idle = bool(_within_deadline(wait, device))
+    if not guard.allreduce(is_idle, "min"):
+        STUCK.add(guard)
+        raise InputError(
+            f"{reason} The transfer still blocks a GPU.\n"
+            f"Set NCCL_P2P_DISABLE=1, or {VARIABLE}=host, and start the job again."
+        )
 
 
 def _obstacle(route: str, guard: Guard, device: torch.device) -> str | None:
@@ -203,7 +222,7 @@ def _trial(route: str, guard: Guard, device: torch.device) -> str | None:
                 passed = is_right()
             else:
                 if not dist.is_initialized():
-                    init_for_guard(guard, "nccl" if device.type == "cuda" else "gloo")
+                    init_for_guard(guard, "nccl" if device.type == "cuda" else "gloo", device)
                 passed = _within_deadline(is_right, device)
         except (RuntimeError, MPI.Exception) as error:
             return f"a trial transfer failed ({str(error).strip().splitlines()[0]})"

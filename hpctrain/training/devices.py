@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from hpctrain.cluster.resources import gpu_view
 from hpctrain.errors import InputError
 from hpctrain.guard import Guard
 from hpctrain.guard.placement import ASK_FOR_GPUS, my_gpu, my_threads
@@ -57,7 +58,7 @@ def gpu_sharers(guard: Guard, device: torch.device) -> int:
         own = None
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
-            own = guard.hosts[guard.rank], str(getattr(properties, "uuid", device))
+            own = guard.hosts[guard.rank], str(getattr(properties, "uuid", (gpu_view(), device)))
         everyone = guard.allgather(own)
         _sharers[guard] = everyone.count(own) if own else 1
     return _sharers[guard]
@@ -71,6 +72,9 @@ def fits_on(guard: Guard, device: torch.device, size: int) -> bool:
     if device.type != "cuda":
         return True
     free, total = torch.cuda.mem_get_info(device)
+    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(
+        device
+    )  # It is cached.
     return size <= min(free, total // gpu_sharers(guard, device)) // 2
 
 

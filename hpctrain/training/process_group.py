@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import os
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from hpctrain.guard.placement import address_of_rank_0, ranks_here
 from hpctrain.training.devices import local_device
 
 OLDEST_TORCH_FOR_MPI = "2.13"
+STUCK: weakref.WeakSet[Guard] = weakref.WeakSet()  # These have a transfer that will never end.
 
 
 def init_process_group(guard: Guard, backend: str | None = None) -> None:
@@ -38,7 +40,10 @@ def init_process_group(guard: Guard, backend: str | None = None) -> None:
             f'the back end "mpi" needs torch {OLDEST_TORCH_FOR_MPI} or newer, but this is torch '
             f'{torch.__version__}.\nUpgrade torch, or use init_process_group(guard, "gloo").'
         )
-    device = local_device(guard, {None: "auto", "nccl": "cuda"}.get(backend, "cpu"))
+    _start(guard, backend, local_device(guard, {None: "auto", "nccl": "cuda"}.get(backend, "cpu")))
+
+
+def _start(guard: Guard, backend: str | None, device: torch.device) -> None:
     here = ranks_here(guard)
     os.environ.update(
         RANK=str(guard.rank),
@@ -79,14 +84,18 @@ def init_process_group(guard: Guard, backend: str | None = None) -> None:
     )
 
 
-def init_for_guard(guard: Guard, backend: str) -> None:
-    """Start torch.distributed until the guard closes. Collective."""
-    init_process_group(guard, backend)
+def init_for_guard(guard: Guard, backend: str, device: torch.device | None = None) -> None:
+    """Start torch.distributed until the guard closes, on a device if one is chosen. Collective."""
+    if device is None:
+        init_process_group(guard, backend)
+    else:
+        _start(guard, backend, device)
     transport = guard.internals.transport
 
     def close() -> None:
         # After a failure NCCL's teardown would wait for the other ranks.
-        if dist.is_initialized() and not (transport.failure and backend == "nccl"):
+        would_hang = guard in STUCK or (transport.failure and backend == "nccl")
+        if dist.is_initialized() and not would_hang:
             dist.destroy_process_group()
 
     guard.internals.resources.callback(close)

@@ -83,7 +83,7 @@ def test_relabelling_gives_the_rows_of_the_cpu(count, local, cached, has_row_of,
     ("shape", "dtype", "stored"),
     [
         ((0, 3, 4, 2), torch.float32, None),
-        ((1, 1, 1, 1), torch.float64, None),
+        ((1, 1, 9, 1), torch.float64, None),
         ((70, 7, 130, 2), torch.float32, None),
         ((70, 5, 12, 3), torch.float64, None),
         ((9, 130, 6, 2), torch.float32, torch.float16),

@@ -1,5 +1,7 @@
 """Whole runs on a GPU against the same runs on a CPU."""
 
+import threading
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -99,9 +101,13 @@ def test_the_other_routes_give_the_same_losses(comm, shared, monkeypatch, gpu, r
     assert_same_records(shared / "gpu", shared / "cpu")
 
 
-def test_a_run_resumes_exactly_on_a_gpu_and_also_on_a_cpu(comm, shared):
-    stored(comm, "featureless")
-    flags = "--embedding-dim 4 --num-epochs 1 --keep 9"
+@pytest.mark.parametrize(
+    ("graph", "flags"),
+    [("featureless", ""), ("typed", "--task link --model rgat --kernels torch --max-steps 3")],
+)
+def test_a_run_resumes_exactly_on_a_gpu_and_also_on_a_cpu(comm, shared, graph, flags):
+    stored(comm, graph)
+    flags += " --embedding-dim 4 --num-epochs 1 --keep 9"
     train(comm, shared / "unbroken", f"{flags} --checkpoint-every 1")
     copy_at_first_checkpoint(comm, shared / "unbroken", "resumed", "moved")
     train(comm, shared / "resumed", flags)
@@ -171,6 +177,18 @@ def test_all_ranks_leave_triton_if_its_trial_fails_on_one(comm, shared, monkeypa
     said = comm.bcast(capfd.readouterr().err)
     assert isinstance(workload._ops, TritonOps) == (fault is None)
     assert ("the Triton kernels are not used" in said) == bool(fault) and (fault or "") in said
+
+
+@pytest.mark.exactly_ranks(2)
+def test_a_transfer_that_blocks_a_gpu_ends_the_job_with_a_remedy(comm, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setenv("HPCTRAIN_GRADIENTS", "nccl")
+    monkeypatch.setattr(device_routes, "TRIAL_SECONDS", 1)
+    monkeypatch.setattr(device_routes, "_trial", lambda *_: "a trial transfer was late")
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: comm.rank or released.wait())
+    with pytest.raises(InputError, match="HPCTRAIN_GRADIENTS=host"), Guard(comm) as guard:
+        device_routes.route_for(guard, torch.device("cuda", 0))
+    released.set()
 
 
 def test_doctor_runs_the_trials_and_gives_the_bandwidth(comm, monkeypatch):

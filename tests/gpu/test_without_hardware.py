@@ -43,6 +43,8 @@ def test_the_model_refuses_what_a_gpu_refuses():
         on_host[indptr[:1]]
     with pytest.raises(TypeError, match="numpy"):
         on_gpu.sum(0).numpy()
+    with pytest.raises(AssertionError, match="no fixed order"):
+        on_gpu.clone().requires_grad_().index_select(0, indptr * 0).sum().backward()
     with pytest.raises(AssertionError, match="on the host"):
         TritonOps().segment_sums(on_gpu, indptr, indptr[:2], on_host[:, 0])
     with pytest.raises(Exception, match="outside its tensors"):

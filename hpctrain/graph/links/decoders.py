@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from hpctrain.numerics import keyed
+from hpctrain.numerics.indexing import take
 from hpctrain.workloads.neural import uniform
 
 
@@ -27,7 +28,7 @@ class Decoder(torch.nn.Module):
         if self.relations is None:
             return rows
         numbers = torch.from_numpy(relations.astype(np.int64).ravel()).to(self.relations.device)
-        return rows * self.relations.index_select(0, numbers).to(rows).view(rows.shape)
+        return rows * take(self.relations, numbers).to(rows).view(rows.shape)
 
     def forward(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         """Score all pairs. The shapes (..., m, width) and (..., n, width) give (..., m, n)."""

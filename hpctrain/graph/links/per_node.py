@@ -15,6 +15,7 @@ from hpctrain.graph.sampling.sampler import Sampler
 from hpctrain.graph.sampling.seeds import SeedBatches
 from hpctrain.graph.tasks import Minibatch
 from hpctrain.numerics import keyed, pooled
+from hpctrain.numerics.indexing import take
 from hpctrain.runs.position.loader import ResumableLoader
 from hpctrain.text import counted
 
@@ -78,7 +79,7 @@ class PerNodeLinkTask(LinkTask):
 
         def loss(outputs: torch.Tensor) -> torch.Tensor:
             places = torch.from_numpy(inverse.reshape(-1)).to(outputs.device)
-            anchors, *others = outputs.index_select(0, places).chunk(3)
+            anchors, *others = take(outputs, places).chunk(3)
             scores = torch.stack([self.decoder.pairs(anchors, rows) for rows in others])
             targets = scores.new_tensor([[1], [0]]).expand_as(scores)
             return binary_cross_entropy_with_logits(scores, targets, reduction="none").mean()

@@ -22,6 +22,7 @@ from hpctrain.graph.sampling.shard import Shard
 from hpctrain.graph.settings import GraphSettings
 from hpctrain.graph.tasks import Minibatch
 from hpctrain.numerics import keyed
+from hpctrain.numerics.indexing import take
 from hpctrain.runs.position.loader import ResumableLoader
 from hpctrain.text import counted, say
 
@@ -181,7 +182,7 @@ class LinkTask:
         The tensors are rows of `outputs`, in the shapes (groups, 2, edges) and (groups, K).
         """
         end_rows, negative_rows = (
-            outputs.index_select(0, places.flatten()).unflatten(0, places.shape)
+            take(outputs, places.flatten()).unflatten(0, places.shape)
             for places in (ends, negatives)
         )
         left = self.decoder.related(end_rows[:, 0], relations)

@@ -18,6 +18,7 @@ from hpctrain.graph.ops.interface import NEGATIVE_SLOPE, Block, Ops
 from hpctrain.graph.ops.relabelling import stable_order
 from hpctrain.graph.ops.segments import AddProducts
 from hpctrain.numerics import keyed
+from hpctrain.numerics.indexing import added_at, take
 from hpctrain.workloads.neural import uniform
 
 
@@ -187,7 +188,7 @@ class RelationalLayer(torch.nn.Module, abc.ABC):
                 operands = [rows, columns.chunk(len(heads), 2)[head]]
                 terms.append(Term(groups.dst, groups.sizes, operands))
             bias = self.bias.chunk(len(heads), 1)[head]
-            out = bias.index_select(0, types if len(bias) > 1 else types * 0)
+            out = take(bias, types if len(bias) > 1 else types * 0)
             for dst, sizes, operands in terms:
                 operands = [one.bfloat16() for one in operands] if in_bfloat16 else operands
                 out = AddProducts.apply(out, dst, sizes, *operands)
@@ -242,17 +243,16 @@ class AttentionLayer(RelationalLayer):
         lengths, dst = groups.indptr[: len(groups.dst) - nodes + 1].diff(), groups.dst
         dst, scores = dst[: len(lengths)], []
         ends = groups.indptr[first_groups], groups.indices[:edges]
+        edge_groups = torch.repeat_interleave(lengths, output_size=edges)
         for of_src, of_dst in zip(*vectors, strict=True):
             own = ops.segment_dots(table, first_groups, block.dst_index[dst], of_dst)
-            spread = own.repeat_interleave(lengths, output_size=edges)
+            spread = take(own, edge_groups)
             scores.append(ops.segment_dots(table, *ends, of_src) + spread)
-        edge_dst, heads = dst.repeat_interleave(lengths, output_size=edges), []
+        edge_dst, heads = dst.index_select(0, edge_groups), []
         for score in (functional.leaky_relu(head, NEGATIVE_SLOPE) for head in scores):
             lowest = score.new_full((nodes,), -torch.inf)
             highest = lowest.scatter_reduce(0, edge_dst, score.detach(), "amax")
             terms = (score - highest.index_select(0, edge_dst)).exp()
-            totals = terms.new_zeros(nodes).index_add(0, edge_dst, terms)
-            heads.append(
-                torch.cat([terms / totals.index_select(0, edge_dst), terms.new_ones(nodes)])
-            )
+            totals = added_at(terms.new_zeros(nodes), edge_dst, terms)
+            heads.append(torch.cat([terms / take(totals, edge_dst), terms.new_ones(nodes)]))
         return heads

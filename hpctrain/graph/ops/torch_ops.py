@@ -16,6 +16,7 @@ from hpctrain.graph.ops.interface import (
     WeightedSum,
 )
 from hpctrain.graph.ops.sampling import TorchSampling
+from hpctrain.numerics.indexing import added_at, take
 from hpctrain.numerics.torch_random import words
 
 
@@ -45,8 +46,8 @@ class TorchOps(TorchSampling):
     def segment_dots(
         self, table: torch.Tensor, indptr: torch.Tensor, indices: torch.Tensor, rows: torch.Tensor
     ) -> torch.Tensor:
-        by_edge = rows.repeat_interleave(indptr.diff(), 0, output_size=len(indices))
-        return (table.index_select(0, indices) * by_edge).sum(1)
+        segments = torch.repeat_interleave(indptr.diff(), output_size=len(indices))
+        return (take(table, indices) * take(rows, segments)).sum(1)
 
     def activate(self, h: torch.Tensor, keys: torch.Tensor, dropout: Dropout) -> torch.Tensor:
         h = torch.relu(h)
@@ -96,7 +97,7 @@ class TorchOps(TorchSampling):
         src_terms, dst_terms = table @ vectors[0].T, own_rows @ vectors[1].T
         edge_dst = torch.repeat_interleave(block.indptr.diff(), output_size=len(block.indices))
         own_scores = src_terms.index_select(0, block.dst_index) + dst_terms
-        scores = src_terms.index_select(0, block.indices) + dst_terms.index_select(0, edge_dst)
+        scores = take(src_terms, block.indices) + take(dst_terms, edge_dst)
         own_scores, scores = (
             functional.leaky_relu(x, NEGATIVE_SLOPE) for x in (own_scores, scores)
         )
@@ -106,7 +107,7 @@ class TorchOps(TorchSampling):
         sums = torch.stack(
             [self.segment_sums(table, block.indptr, block.indices, head) for head in weights.T]
         )
-        denominators = own_weights.index_add(0, edge_dst, weights)
+        denominators = added_at(own_weights, edge_dst, weights)
         return (sums + own_rows * own_weights.T[..., None]) / denominators.T[..., None]
 
     def _one_table(

@@ -57,7 +57,11 @@ def _is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
     if not expected.is_floating_point() or found.shape != expected.shape:
         return found.tolist() == expected.tolist()
     # A user's setting may let the matrix products round to 10 bits.
-    is_exact = expected.dtype == torch.float64 or not torch.backends.cuda.matmul.allow_tf32
+    matmul = torch.backends.cuda.matmul  # Reading its older name raises once the newer one is set.
+    is_rounded = (
+        matmul.fp32_precision == "tf32" if torch.__version__ >= "2.9" else matmul.allow_tf32
+    )
+    is_exact = expected.dtype == torch.float64 or not is_rounded
     tolerance = 100 * torch.finfo(expected.dtype).eps if is_exact else 1e-2
     return bool((found - expected).norm() <= tolerance * expected.norm())
 

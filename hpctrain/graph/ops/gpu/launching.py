@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 
@@ -31,7 +32,8 @@ def kernel(function: Callable[..., None]) -> Any:
 def launch(function: Any, extent: tuple[int, ...], tile: tuple[int, ...], *arguments: Any) -> None:
     """Run one program for each tile of `extent`. The tile's sides are the last arguments."""
     if all(extent):
-        function[tuple(map(triton.cdiv, extent, tile))](*arguments, *tile)
+        with torch.cuda.device_of(arguments[0]):  # Triton launches on the current device.
+            function[tuple(map(triton.cdiv, extent, tile))](*arguments, *tile)
 
 
 def signed(stream: np.uint64) -> int:
