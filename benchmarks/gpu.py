@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import make_graph
@@ -99,8 +100,8 @@ def compare_losses(store):
     kernels = "triton" if DEVICE == "cuda" else "torch"
     *_, workload = hpctrain_steps(store, COMPARED_STEPS, "--kernels", kernels, losses=found)
     difference = np.abs(np.divide(found, expected) - 1).max()
-    print(f"{type(workload._ops).__name__} on {DEVICE}: the first {len(found)} losses differ from")
-    print(f"  those of the CPU's kernels by at most {difference:.1e} of their size (limit 1e-4)")
+    print(f"With {workload._ops.name} kernels on {DEVICE}, the first {len(found)} losses differ")
+    print(f"from the numba kernels' by at most {difference:.1e} of their size (limit 1e-4)")
     return workload, difference <= 1e-4
 
 
@@ -108,7 +109,7 @@ def main(store, args):
     workload, is_same = compare_losses(store)
     graph = workload._shard, workload.model.widths[-1]
     contenders = {
-        "hpctrain": lambda: hpctrain_steps(store, args.steps),
+        "hpctrain, default kernels": lambda: hpctrain_steps(store, args.steps),
         "hpctrain --kernels torch": lambda: hpctrain_steps(store, args.steps, "--kernels", "torch"),
         "PyG": lambda: pyg_steps(*graph, args.steps),
         "PyG without sampling": lambda: pyg_steps(*graph, args.steps, resamples=False),
@@ -118,10 +119,13 @@ def main(store, args):
     )
     place = torch.cuda.get_device_name() if DEVICE == "cuda" else "the CPU, in place of a GPU"
     show(figures, f"seconds a step on {place}")
-    return is_same and (DEVICE == "cpu" or check_ratio(figures, "PyG", "hpctrain", at_least=3))
+    return is_same and (
+        DEVICE == "cpu" or check_ratio(figures, "PyG", next(iter(contenders)), at_least=3)
+    )
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
     parser, is_gpu = argparse.ArgumentParser(description=__doc__), DEVICE == "cuda"
     parser.add_argument("--scale", type=float, default=0.5 if is_gpu else 0.03)
     parser.add_argument("--steps", type=int, default=45 if is_gpu else 3)

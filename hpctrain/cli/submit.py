@@ -103,6 +103,8 @@ def main(words: Sequence[str]) -> None:
     has_binding = any(word.startswith(("--gpu-bind", "--tres-bind")) for word in directives)
     # The workloads choose among all GPUs. Another program may expect to see only its own.
     unbinds = options.gpus_per_task and not has_binding and rest[:1] in (["train"], ["doctor"])
+    if rest[:1] == ["train"] and _gpu_count(options.gpus_per_task or "") > 1:
+        say("warning: a rank uses one GPU.\nPass --gpus-per-task 1, and start more ranks.")
     job = Job(
         directives=directives,
         command=complete(rest, "python" if options.wrap_ranks else sys.executable),

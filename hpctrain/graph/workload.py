@@ -19,7 +19,7 @@ from hpctrain.graph.links.task import LinkTask
 from hpctrain.graph.nn.assembly import Assembly
 from hpctrain.graph.nn.inference import Inference
 from hpctrain.graph.nn.model import TITLES
-from hpctrain.graph.ops.choosing import choose_ops
+from hpctrain.graph.ops.choosing import choose_ops, require_usable
 from hpctrain.graph.sampling.cache import Sampling
 from hpctrain.graph.sampling.loading import load_shard
 from hpctrain.graph.sampling.sampler import Neighbourhood
@@ -53,6 +53,7 @@ class GraphWorkload(NeuralWorkload):
         self._prefetched: dict[int, tuple[Minibatch, Neighbourhood]] = {}
 
     def build_on(self, run: Run, device: torch.device, global_batch_size: int) -> Setup:
+        require_usable(self.settings.kernels, device)
         store = Store.open(run, self.find_store(run), self.settings.stage_dir)
         objective = Objective(_task_of(store, self.settings.task), store.manifest["label_names"])
         is_link = objective.task == "link"
@@ -123,6 +124,7 @@ class GraphWorkload(NeuralWorkload):
             ],
             recorded={
                 "workload": "graph",
+                "computed_on": device.type + f" with {ops.name} kernels" * (ops.name != "numba"),
                 "store": str(path),
                 "undirected": store.manifest["undirected"],
                 "schema": store.manifest.get("schema", {}) | when_set(layout=types.layout()),

@@ -25,6 +25,7 @@ from hpctrain.training.process_group import STUCK, init_for_guard
 
 VARIABLE = "HPCTRAIN_GRADIENTS"
 ROUTES = {"nccl": "NCCL", "mpi": "CUDA-aware MPI", "host": "the hosts' memory"}
+ROUTED_DEVICES = ("cuda",)
 TRIAL_SECONDS = 60.0
 _TRIAL_VALUES = 1 << 16
 LARGEST_MPI_BYTES = 2**31 - 1  # MPI counts are 32-bit in most libraries.
@@ -34,7 +35,7 @@ _chosen: weakref.WeakKeyDictionary[Guard, tuple[str, list[str]]] = weakref.WeakK
 
 def route_for(guard: Guard, device: torch.device) -> str | None:
     """Return the route for tensors on a device, or None if they need none. Collective."""
-    if guard.size == 1 or (device.type != "cuda" and not os.environ.get(VARIABLE)):
+    if guard.size == 1 or device.type not in ROUTED_DEVICES:
         return None
     if guard not in _chosen:
         route, reasons = choice_for(guard, device)

@@ -8,6 +8,7 @@ import dataclasses
 import numpy as np
 import torch
 
+from hpctrain.checkpoint import layout
 from hpctrain.errors import InputError
 from hpctrain.numerics import cpu, keyed
 from hpctrain.runs.folder import RunFolder
@@ -41,6 +42,15 @@ def _warn_without_bfloat16(run: Run, device: torch.device) -> None:
         )
 
 
+def _warn_of_other_arithmetic(folder: RunFolder, computed_on: str) -> None:
+    before = (files.read_json(folder.config) or {}).get("computed_on", computed_on)
+    if before != computed_on and layout.newest_first(folder.checkpoints):
+        say(
+            f"warning: this run was computed on {before}, and continues on {computed_on}. Its "
+            "results may differ from an unbroken run's by rounding."
+        )
+
+
 class NeuralWorkload(Workload):
     default_batch_size = 1024
 
@@ -54,10 +64,14 @@ class NeuralWorkload(Workload):
             _warn_without_bfloat16(run, device)
         batch_size = self._global_batch_size(run)
         setup = self.build_on(run, device, batch_size)
+        computed_on = setup.recorded.get("computed_on", device.type)
+        if run.rank == 0:
+            _warn_of_other_arithmetic(RunFolder(run.folder), computed_on)
         return dataclasses.replace(
             setup,
             identity={"global_batch_size": batch_size, **setup.identity},
-            summary=[*setup.summary, describe_job(run, threads, device.type)],
+            summary=[*setup.summary, describe_job(run, threads, computed_on)],
+            recorded={**setup.recorded, "computed_on": computed_on},
         )
 
     @property

@@ -82,7 +82,7 @@ def test_a_gpu_gives_the_losses_of_a_cpu(comm, shared, monkeypatch, graph, flags
         keep_apart(monkeypatch)
     workload = train(comm, shared / "gpu", flags)
     assert workload._assembly.is_replicated == (placement == "replicated" and comm.size > 1)
-    assert (type(workload._ops).__name__ == "TritonOps") == ("--kernels" not in flags)
+    assert workload._ops.name == ("torch" if "--kernels" in flags else "triton")
     assert_same_records(shared / "gpu", shared / "cpu")
 
 
@@ -105,13 +105,15 @@ def test_the_other_routes_give_the_same_losses(comm, shared, monkeypatch, gpu, r
     ("graph", "flags"),
     [("featureless", ""), ("typed", "--task link --model rgat --kernels torch --max-steps 3")],
 )
-def test_a_run_resumes_exactly_on_a_gpu_and_also_on_a_cpu(comm, shared, graph, flags):
+def test_a_run_resumes_exactly_on_a_gpu_and_also_on_a_cpu(comm, shared, capfd, graph, flags):
     stored(comm, graph)
     flags += " --embedding-dim 4 --num-epochs 1 --keep 9"
     train(comm, shared / "unbroken", f"{flags} --checkpoint-every 1")
     copy_at_first_checkpoint(comm, shared / "unbroken", "resumed", "moved")
     train(comm, shared / "resumed", flags)
+    assert "by rounding" not in capfd.readouterr().err
     train(comm, shared / "moved", flags, "cpu")
+    assert "was computed on cuda with" in comm.bcast(capfd.readouterr().err)
     assert records(shared / "resumed") == records(shared / "unbroken")
     assert_same_records(shared / "moved", shared / "unbroken")
 

@@ -154,3 +154,8 @@ def test_a_sites_default_plugin_is_kept_unless_it_cannot_fit(
     assert choose_plugin() == chosen
     is_doubtful = default == "cray_shasta" and "Cray" not in library
     assert ("pass --mpi pmi2" in capsys.readouterr().err) == is_doubtful
+
+
+def test_several_gpus_for_a_rank_of_a_workload_get_a_warning(capsys):
+    call(*"submit --gpus-per-task 4 --mpi pmix --dry-run -- train graph".split())
+    assert "a rank uses one GPU" in capsys.readouterr().err

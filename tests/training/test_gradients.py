@@ -104,10 +104,15 @@ def test_the_wrapper_broadcasts_overlaps_and_accumulates(comm, monkeypatch, grou
     assert max(sent_early, default=2) >= 2  # The last layer was sent before the first was done.
 
 
+def use_route(monkeypatch, route):
+    monkeypatch.setenv("HPCTRAIN_GRADIENTS", route)
+    monkeypatch.setattr(device_routes, "ROUTED_DEVICES", ("cpu",))
+
+
 @pytest.mark.parametrize("route", ["nccl", "mpi", "host"])
 def test_each_route_for_gpu_gradients_gives_the_same_sum_on_cpu_tensors(comm, monkeypatch, route):
     """On CPU tensors the route through torch.distributed uses Gloo."""
-    monkeypatch.setenv("HPCTRAIN_GRADIENTS", route)
+    use_route(monkeypatch, route)
     parameter = torch.zeros(3, requires_grad=True)
     parameter.grad = torch.full((3,), float(comm.rank))
     with Guard(comm) as guard:
@@ -118,7 +123,7 @@ def test_each_route_for_gpu_gradients_gives_the_same_sum_on_cpu_tensors(comm, mo
 
 @pytest.mark.parametrize("route", ["nccl", "mpi"])
 def test_data_parallel_takes_the_route_too(comm, monkeypatch, route):
-    monkeypatch.setenv("HPCTRAIN_GRADIENTS", route)
+    use_route(monkeypatch, route)
     module = torch.nn.Linear(2, 1)
     with Guard(comm) as guard:
         model = DataParallel(guard, module)
@@ -141,7 +146,7 @@ def test_all_ranks_leave_a_route_that_fails_its_trial_on_one(comm, monkeypatch, 
             released.wait()
 
     exchange, released = torch.distributed.all_to_all_single, threading.Event()
-    monkeypatch.setenv("HPCTRAIN_GRADIENTS", "nccl")
+    use_route(monkeypatch, "nccl")
     monkeypatch.setattr(torch.distributed, "all_to_all_single", faulty)
     monkeypatch.setattr(device_routes, "TRIAL_SECONDS", 2 if "took" in fault else 60)
     parameter = torch.zeros(3, requires_grad=True)

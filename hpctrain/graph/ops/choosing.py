@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+import torch
+
 from hpctrain.errors import InputError
 from hpctrain.graph.ops.gpu import checking
 from hpctrain.graph.ops.interface import Ops
@@ -14,18 +16,21 @@ from hpctrain.numerics.compiled import compile_once
 from hpctrain.text import say
 
 
-def choose_ops(shard: Shard, kernels: str) -> Ops:
-    """Return the operations that `kernels` names, as far as the device allows. Collective."""
-    on_cpu = shard.indices.device.type == "cpu"
+def require_usable(kernels: str, device: torch.device) -> None:
+    on_cpu = device.type == "cpu"
     if kernels == "numba" and not on_cpu:
         raise InputError("The numba kernels run on a CPU only.\nAdd --device cpu.")
     if kernels == "triton" and on_cpu and os.environ.get("TRITON_INTERPRET") != "1":
         raise InputError(
-            "The Triton kernels need a GPU.\nAdd --device cuda, or leave out --kernels."
+            "The Triton kernels need a GPU, and this job is on CPUs.\nLeave out --kernels."
         )
+
+
+def choose_ops(shard: Shard, kernels: str) -> Ops:
+    """Return the operations that `kernels` names, as far as the device allows. Collective."""
     if kernels == "torch":
         return TorchOps()
-    if kernels == "triton" or not on_cpu:
+    if kernels == "triton" or shard.indices.is_cuda:
         return _triton_if_right(shard)
     ops = NumbaOps(shard.indices.dtype)
     compile_once(shard.guard, lambda: ops.warm_up(shard.dtype))

@@ -90,6 +90,8 @@ Aggregation = Mean | WeightedSum | Attention
 class Ops(SamplingOps, Protocol):
     """The kernels that sampling and the built-in layers call."""
 
+    name: str  # This is the value of --kernels.
+
     def gather_mean(self, table: torch.Tensor, extra: torch.Tensor, block: Block) -> torch.Tensor:
         """Return the aggregation `Mean`, for inference. The rows must not be float16."""
 

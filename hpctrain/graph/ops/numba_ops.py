@@ -197,6 +197,8 @@ def _attention_backward(
 class NumbaOps(NumbaSampling):
     """The implementation of `Ops` for a CPU."""
 
+    name = "numba"
+
     def gather_mean(self, table: torch.Tensor, extra: torch.Tensor, block: Block) -> torch.Tensor:
         out = table.new_empty(len(block.dst_index), 2 * table.shape[1]).numpy()
         aggregator = SumAggregator((table, extra), block, Mean(), out.dtype)

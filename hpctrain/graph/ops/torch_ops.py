@@ -23,6 +23,8 @@ from hpctrain.numerics.torch_random import words
 class TorchOps(TorchSampling):
     """The implementation of `Ops` for any torch device."""
 
+    name = "torch"
+
     def gather_mean(self, table: torch.Tensor, extra: torch.Tensor, block: Block) -> torch.Tensor:
         return self._aggregate((table, extra), block, Mean(), table.dtype)
 

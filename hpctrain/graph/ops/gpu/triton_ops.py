@@ -21,6 +21,8 @@ _ITEMS = 1024
 class TritonOps(TorchOps):
     """It also implements `PaddingOps`."""
 
+    name = "triton"
+
     def sample(
         self,
         indptr: torch.Tensor,
