@@ -49,7 +49,8 @@ test-mpis: install
 # On a GPU node that has torch but no network, first run `make gpu-wheels` on a machine that has one,
 # and copy the checkout. GATHER may name fewer packages, if the node has the others.
 GPU_PACKAGES := h5py hypothesis matplotlib mpi4py numba numpy pandas psutil pyarrow pymetis pytest \
-	pytest-mpi python-dateutil pyyaml rich scikit-learn threadpoolctl torch-geometric triton xopen xxhash
+	pytest-mpi python-dateutil pyyaml rich scikit-learn setuptools threadpoolctl torch-geometric \
+	triton xopen xxhash
 GATHER ?= $(GPU_PACKAGES)
 FOR_PYTHON ?= 3.12
 gpu-wheels:
