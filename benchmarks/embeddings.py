@@ -162,7 +162,7 @@ def compare():
     show(figures, "samples a second")
     return [
         check_ratio(figures, "hpctrain", peer, at_least=least)
-        for peer, least in (("ddp", 2), ("torchrec", 1))
+        for peer, least in (("ddp", 2), ("torchrec", 1.6))
     ]
 
 
