@@ -17,7 +17,7 @@ import numpy as np
 
 from hpctrain.checkpoint import contents, layout
 from hpctrain.checkpoint.state import take_apart
-from hpctrain.embeddings.exchange import _exchange
+from hpctrain.embeddings.messages import exchange_arrays
 from hpctrain.exchange import Route
 from hpctrain.guard.internals import GuardInternals
 from hpctrain.guard.protocol import calls, header, members
@@ -85,7 +85,7 @@ def cases(size):
         "ids to their owners": lambda: Route(guard, ids, owners),
         "rows in reply": lambda: route.reply(rows),
         "neighbour lists in reply": lambda: route.reply_lists(ends, ids),
-        "rows of two tables": lambda: _exchange(guard, [(rows, counts)] * 2, None),
+        "rows of two tables": lambda: exchange_arrays(guard, [(rows, counts)] * 2, None),
     }
     return exchanges, {
         "alltoall() of a list of arrays": lambda: call(calls.alltoall(pieces, size)),

@@ -11,10 +11,10 @@ import torch
 
 from hpctrain.embeddings import kernels, memory
 from hpctrain.embeddings.index import Index
+from hpctrain.embeddings.messages import RankedTensor, exchange_arrays, exchange_tensors
 from hpctrain.embeddings.modules import Fetched, ShardedEmbedding
 from hpctrain.embeddings.table import FixedTable, GrowingTable
 from hpctrain.guard import Guard
-from hpctrain.guard.protocol.values import bytes_of
 from hpctrain.training.device_routes import send_rows
 from hpctrain.training.devices import fits_on, gpu_sharers
 from hpctrain.training.gradients import own_weight
@@ -78,7 +78,7 @@ def fetch_rows(
         requests.append((asked, np.bincount(owners, minlength=guard.size)))
 
     responses = []
-    arrived = _exchange(guard, requests, None)
+    arrived = exchange_arrays(guard, requests, None)
     for module, (_, sent), (asked, received) in zip(modules, requests, arrived, strict=True):
         table, index = module._table, Index(len(asked))
         repeats = index.add(np.ascontiguousarray(asked[:, 0]))
@@ -92,7 +92,7 @@ def fetch_rows(
         rows = table.rows(torch.from_numpy(places[repeats]))
         responses.append((rows.to(module._device), received))
 
-    replies = _exchange_tensors(guard, responses, [sent for _, sent in requests])
+    replies = exchange_tensors(guard, responses, [sent for _, sent in requests])
     for module, index, order, (rows, _) in zip(modules, indexes, orders, replies, strict=True):
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
@@ -160,7 +160,7 @@ def update_rows(guard: Guard, model: torch.nn.Module, weight: Any = 1) -> None:
     used = [bool(weight and one._fetched and one._fetched.rows.grad is not None) for one in modules]
     total, *users = guard.allreduce(np.array([weight, *used], float))
     shares = [weight / total if is_used else None for is_used in used]
-    arrived = _exchange_tensors(guard, list(map(_take_gradient, modules, shares)), None)
+    arrived = exchange_tensors(guard, list(map(_take_gradient, modules, shares)), None)
     for module, is_used, (rows, counts) in zip(modules, users, arrived, strict=True):
         if is_used:
             module._table.update(*_summed(module._receipt, rows, counts), module.lr)
@@ -186,11 +186,6 @@ def _summed(
     return places, sums
 
 
-# This is a table's rows, and how many of them go to each rank or come from it.
-RankedRows = tuple[np.ndarray, np.ndarray]
-RankedTensor = tuple[torch.Tensor, np.ndarray]
-
-
 def _take_gradient(module: ShardedEmbedding, share: float | None) -> RankedTensor:
     """Return `share` of the fetched rows' gradient, sorted by owner, and let go of those rows."""
     fetched, module._fetched = module._fetched, None
@@ -199,65 +194,6 @@ def _take_gradient(module: ShardedEmbedding, share: float | None) -> RankedTenso
         return fetched.rows.new_empty(0, module.dim), 0 * module._receipt.sent
     scaled, fetched.rows.grad = fetched.rows.grad.mul_(share), None
     return scaled, module._receipt.sent
-
-
-def _exchange_tensors(
-    guard: Guard, tables: list[RankedTensor], expected: list[np.ndarray] | None
-) -> list[RankedTensor]:
-    """Like `_exchange`. Rows on a GPU go by its route, one table after the other."""
-    if all(rows.is_cpu for rows, _ in tables):
-        arrived = _exchange(guard, [(rows.numpy(), counts) for rows, counts in tables], expected)
-        return [(torch.from_numpy(rows), counts) for rows, counts in arrived]
-    if expected is None:
-        sent, ones = np.column_stack([counts for _, counts in tables]), np.ones(guard.size, int)
-        expected = list(guard.internals.exchange_rows(sent, ones, ones)[0].T)
-    return [
-        (send_rows(guard, rows, counts, received), received)
-        for (rows, counts), received in zip(tables, expected, strict=True)
-    ]
-
-
-def _exchange(
-    guard: Guard, tables: list[RankedRows], expected: list[np.ndarray] | None
-) -> list[RankedRows]:
-    """Make one `alltoall` for all tables. If `expected` is None, the counts are sent too."""
-    if guard.size == 1:
-        return tables
-    if len(tables) == 1:
-        return [guard.internals.exchange_rows(*tables[0], expected[0] if expected else None)]
-    # The message to a rank has its counts, unless they are expected, and then each table's rows.
-    counts = np.stack([count for _, count in tables], axis=1).astype(np.int64)
-    head = counts[:, : len(tables) * (expected is None)].copy()
-    parts = [head, *(rows for rows, _ in tables)]
-    row_bytes = np.array([part.itemsize * part.shape[1] for part in parts])
-
-    def sizes_of(counts: np.ndarray) -> np.ndarray:
-        return np.column_stack([np.ones(guard.size, np.int64), counts]) * row_bytes
-
-    sizes = sizes_of(counts)
-    message, starts = np.empty(sizes.sum(), np.uint8), _starts(sizes)
-    for column, part in enumerate(parts):
-        flat = bytes_of(np.ascontiguousarray(part))
-        kernels.copy_spans(flat, message, starts[:, column].copy(), sizes[:, column].copy(), True)
-    totals = None if expected is None else sizes_of(np.stack(expected, axis=1)).sum(axis=1)
-    message, totals = guard.internals.exchange_rows(message, sizes.sum(axis=1), totals)
-
-    if expected is None:
-        kernels.copy_spans(bytes_of(head), message, _starts(totals), sizes[:, 0].copy(), False)
-        expected = list(head.T.copy())
-    sizes, arrived = sizes_of(np.stack(expected, axis=1)), []
-    starts = _starts(sizes)
-    for column, ((rows, _), count) in enumerate(zip(tables, expected, strict=True), 1):
-        out = np.empty((count.sum(), rows.shape[1]), rows.dtype)
-        spans = starts[:, column].copy(), sizes[:, column].copy()
-        kernels.copy_spans(bytes_of(out), message, *spans, False)
-        arrived.append((out, count))
-    return arrived
-
-
-def _starts(sizes: np.ndarray) -> np.ndarray:
-    """Return where each span begins, if they follow each other in C order."""
-    return sizes.cumsum().reshape(sizes.shape) - sizes
 
 
 def require_memory_for(guard: Guard, module: ShardedEmbedding) -> None:

@@ -105,9 +105,8 @@ class ShardedEmbedding(torch.nn.Module):
                 "These ids have not been fetched. Before each forward pass, every rank calls "
                 "hpctrain.sparse.fetch_rows(run, model, {table: ids})."
             )
-        return fetched.rows.to(ids.device), torch.from_numpy(fetched.places[places]).to(
-            ids.device, non_blocking=True
-        )
+        in_rows = torch.from_numpy(fetched.places[places])
+        return fetched.rows.to(ids.device), in_rows.to(ids.device, non_blocking=True)
 
     def _row_ids(self, ids: torch.Tensor) -> np.ndarray:
         if ids.is_floating_point():

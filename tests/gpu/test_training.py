@@ -137,6 +137,7 @@ def test_own_layers_get_the_batches_of_a_cpu(comm):
     for device in ("cpu", "cuda"):
         with Guard(comm) as guard:
             graph = Graph(guard, Store("store"), device=device)
+            assert not torch.distributed.is_initialized()  # The script may start it for DDP.
             for batch in filter(None, guard.steps(graph.loader("train", [2, 2], 24))):
                 tensors = [*batch.x.values(), batch.y, *batch.hops[0].edge_index.values()]
                 assert {tensor.device.type for tensor in tensors} == {device}

@@ -104,7 +104,7 @@ class Shard:
         return Route(self.guard, nodes, self._peers_for(nodes))
 
     def ask_hosts(self, nodes: torch.Tensor, on_host: bool = False) -> HostRoute | DeviceRoute:
-        """Like `route_to_hosts`, for tensors. With `on_host`, the replies are in host memory."""
+        """Like `route_to_hosts`, for tensors. With `on_host`, they go through host memory."""
         if on_host or route_for(self.guard, nodes.device) is None:
             return HostRoute(self.guard, nodes, self._peers_for(nodes.cpu().numpy()))
         bounds, peers = self._hosts_on_device
@@ -138,11 +138,11 @@ class Shard:
 
     def keys_of(self, nodes: np.ndarray) -> np.ndarray:
         """Return the keys of any nodes. Collective."""
-        return self.look_up(self.keys, self.to_ids(nodes)).cpu().numpy()
+        return self.look_up(self.keys, self.to_ids(nodes), on_host=True).cpu().numpy()
 
     def nodes_of(self, keys: np.ndarray) -> np.ndarray:
         """Return the ids of the nodes that have these keys. Collective."""
-        return self.look_up(self._directory, self.to_ids(keys)).cpu().numpy()
+        return self.look_up(self._directory, self.to_ids(keys), on_host=True).cpu().numpy()
 
     def degrees_of(self, nodes: torch.Tensor, ops: SamplingOps | None = None) -> torch.Tensor:
         """Return the in-degrees of any nodes. Collective.
@@ -190,11 +190,16 @@ class Shard:
         vars(self).pop("_degrees", None)
 
     def look_up(
-        self, column: torch.Tensor, ids: torch.Tensor, ops: SamplingOps | None = None
+        self,
+        column: torch.Tensor,
+        ids: torch.Tensor,
+        ops: SamplingOps | None = None,
+        on_host: bool = False,
     ) -> torch.Tensor:
         """Return the entries of a column that is divided among the hosts as the nodes are.
 
-        Collective.
+        Collective. Use `on_host` for ids that came from the host, such as those of loading a graph.
+        That does not start NCCL, whose process group a user's script may still want to start.
         """
         values = self.local_values(column, ids)
         if len(self.hosts) > 1:
@@ -202,7 +207,7 @@ class Shard:
             wanted = ids.index_select(0, remote)
             if ops:
                 wanted, _, places = ops.relabel(wanted[:0], wanted)
-            route = self.ask_hosts(wanted)
+            route = self.ask_hosts(wanted, on_host)
             found = route.reply(self.local_values(column, route.asked))
             values.index_copy_(
                 0, remote, found if places is None else found.index_select(0, places)

@@ -34,10 +34,8 @@ class ByType(NamedTuple):
     ) -> ByType:
         """`starts` has the first key of each type, and then the number of nodes."""
         types = torch.bucketize(keys, shard.to_ids(starts[1:-1]), right=True)
-        order, counts = (
-            stable_order(types),
-            torch.bincount(types, minlength=len(starts) - 1).tolist(),
-        )
+        order = stable_order(types)
+        counts = torch.bincount(types, minlength=len(starts) - 1).tolist()
         numbers = torch.arange(len(keys), dtype=nodes.dtype, device=nodes.device)
         ids, own_keys = (list(one.index_select(0, order).split(counts)) for one in (nodes, keys))
         return cls(ids, own_keys, torch.empty_like(numbers).index_copy_(0, order, numbers))

@@ -127,8 +127,7 @@ def ids_of_edges(origin: str, ends: Sequence[pa.Array], labelled: pa.Array) -> E
     linked, every = len(union([sources, destinations])), union(groups)
     shared, unlinked = len(sources) + len(destinations) - linked, len(every) - linked
     if shared or unlinked or not linked:
-        return EdgeIds(
-            NodeIds.of(origin, every.sort() if is_text(every) else every), shared, unlinked, None
-        )
+        in_order = every.sort() if is_text(every) else every
+        return EdgeIds(NodeIds.of(origin, in_order), shared, unlinked, None)
     in_order = pa.concat_arrays([sources.sort(), destinations.sort()])
     return EdgeIds(NodeIds.of(origin, in_order), 0, 0, len(sources))
