@@ -1,9 +1,7 @@
 import math
 import sys
-import time
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -217,24 +215,6 @@ def test_a_guard_leaves_the_users_messages_alone(comm):
     comm.send("mine", (comm.rank + 1) % comm.size)
     assert request.wait() == "mine"
     comm.barrier()
-
-
-@pytest.mark.long
-@pytest.mark.exactly_ranks(2)
-def test_5000_openings_leak_nothing(comm):
-
-    def usage_after(openings):
-        for _ in range(openings):
-            with Guard(comm) as guard:
-                guard.report({"x": 1})
-        time.sleep(0.5)  # The timers' threads have been cancelled, and end by themselves.
-        process = psutil.Process()
-        return np.array([process.memory_info().rss, process.num_fds(), process.num_threads()])
-
-    before = usage_after(200)
-    memory, descriptors, threads = usage_after(5000) - before
-    assert memory < 4 << 20  # A communicator that is never freed would cost 16 kB each time.
-    assert descriptors <= 0 and threads <= 1  # A thread may still be ending.
 
 
 @pytest.mark.every_rank_count

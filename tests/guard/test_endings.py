@@ -266,3 +266,9 @@ def test_an_exit_that_never_ends_is_cut_short_and_keeps_its_status():
         "with hpctrain.Guard(): raise hpctrain.InputError('the cause')"
     )
     assert "the cause" in run_python(2, "-c", script).only_message(2)
+
+
+@pytest.mark.long
+def test_5000_openings_leak_nothing():
+    """It needs a new process. Linux slowly turns earlier tests' arrays into larger, huge pages."""
+    run_python(2, PROGRAMS / "many_guards.py").succeeded()
