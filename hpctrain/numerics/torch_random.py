@@ -10,11 +10,11 @@ import torch
 from hpctrain.numerics import keyed
 
 
-def _signed(value: np.uint64) -> int:
+def signed(value: np.uint64) -> int:
     return int(np.uint64(value).view(np.int64))
 
 
-_GAMMA = _signed(keyed.GAMMA)
+_GAMMA = signed(keyed.GAMMA)
 
 
 def shift(x: torch.Tensor, bits: int) -> torch.Tensor:
@@ -24,13 +24,13 @@ def shift(x: torch.Tensor, bits: int) -> torch.Tensor:
 
 def _mix(x: torch.Tensor) -> torch.Tensor:
     for bits, factor in zip(keyed.SHIFTS, keyed.FACTORS, strict=False):
-        x = (x ^ shift(x, int(bits))) * _signed(factor)
+        x = (x ^ shift(x, int(bits))) * signed(factor)
     return x ^ shift(x, int(keyed.SHIFTS[2]))
 
 
 def bits(keys: torch.Tensor, stream: np.uint64) -> torch.Tensor:
     """Return 64 random bits for each key."""
-    return _mix(keys.long() * _GAMMA + _signed(stream))
+    return _mix(keys.long() * _GAMMA + signed(stream))
 
 
 def words(keys: torch.Tensor, stream: np.uint64, count: int) -> torch.Tensor:

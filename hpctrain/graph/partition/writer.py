@@ -52,7 +52,8 @@ def partition(
         with files.writing(out), guard.internals.busy("partitioning the graph"):
             draft.open(version, settings)
             entries = run_stages(Workspace(guard, draft.scratch), draft, source, settings)
-            _require_unchanged(guard, source, times)
+            with failing_together(guard):
+                _require_unchanged(source, times)
             if guard.rank == 0:
                 header = {"kind": store.KIND, "format": entries["format"], "source": source.name}
                 header |= {"origin": origin, "method": settings.part_method}
@@ -61,8 +62,7 @@ def partition(
         may_resume = False
     except InputError:
         may_resume = False
-        if times and source.file_times() != times:  # That is the likely cause.
-            raise _changed(source, times) from None
+        _require_unchanged(source, times)  # A changed file is the likely cause.
         raise
     finally:
         draft.release(keep_stages=may_resume)
@@ -70,19 +70,14 @@ def partition(
     return store.Store.as_on_rank_0(guard, out)
 
 
-def _require_unchanged(guard: Guard, source: Source, times: dict[str, Any]) -> None:
-    """A file is read more than once, so a change would mix its versions. Collective."""
-    with failing_together(guard):
-        if guard.rank == 0 and source.file_times() != times:
-            raise _changed(source, times)
-
-
-def _changed(source: Source, times: dict[str, Any]) -> InputError:
-    name = next(name for name, now in source.file_times().items() if now != times.get(name))
-    return InputError(
-        f"{name} changed while the graph was being imported, so no store was written.\n"
-        "Run the same command again, and leave the files as they are until it ends."
-    )
+def _require_unchanged(source: Source, times: dict[str, Any]) -> None:
+    """A file is read more than once, so a change would mix its versions. Rank 0 has the `times`."""
+    for name, now in source.file_times().items() if times else ():
+        if now != times.get(name):
+            raise InputError(
+                f"{name} changed while the graph was being imported, so no store was written.\n"
+                "Run the same command again, and leave the files as they are until it ends."
+            ) from None
 
 
 def _publish(new: Path, out: Path) -> None:

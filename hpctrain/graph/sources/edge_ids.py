@@ -13,13 +13,11 @@ import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import MOST_RELATIONS
-from hpctrain.graph.sources.ids import NodeIds, whole_numbers
+from hpctrain.graph.sources.ids import NodeIds, owners_of, whole_numbers
 from hpctrain.graph.sources.sharing import failing_together
 from hpctrain.graph.sources.source import Source
 from hpctrain.guard import Guard
 from hpctrain.guard.limits import BULK_SECONDS
-from hpctrain.numerics import keyed
-from hpctrain.numerics.hashing import hash_texts
 from hpctrain.tables.files import is_turn_of
 from hpctrain.tables.values import as_numpy, as_text, is_text
 
@@ -81,8 +79,7 @@ class _Distinct:
         ids, self._merged = self._merged, union([])
         if guard.allreduce(is_text(ids), "max"):
             ids = ids.cast(pa.large_string())
-        keys = hash_texts(ids) if is_text(ids) else as_numpy(ids)
-        owners = keyed.mix(keys.astype(np.uint64)) % np.uint64(guard.size)
+        owners = owners_of(ids, guard.size)
         ids = union(guard.alltoall([ids.filter(owners == rank) for rank in range(guard.size)]))
         return union(guard.internals.gather(ids))
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
+from hpctrain.numerics import keyed
 from hpctrain.numerics.hashing import hash_texts
 from hpctrain.tables.values import as_numpy, as_text, canonical, is_text, matches
 
@@ -91,6 +92,12 @@ class NodeIds:
         places = np.empty(len(keys), np.int64)
         places[order] = np.searchsorted(self._sorted, keys[order])
         return self._rows[np.minimum(places, self.count - 1)]
+
+
+def owners_of(ids: pa.Array, ranks: int) -> np.ndarray:
+    """Return a rank for each text or integer id, by its hash."""
+    keys = hash_texts(ids) if is_text(ids) else as_numpy(ids)
+    return (keyed.mix(keys.astype(np.uint64)) % np.uint64(ranks)).astype(np.int64)
 
 
 def show_id(value: object) -> str:

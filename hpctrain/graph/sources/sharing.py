@@ -13,11 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
-from hpctrain.graph.sources.ids import NodeIds, whole_numbers
+from hpctrain.graph.sources.ids import NodeIds, owners_of, whole_numbers
 from hpctrain.graph.sources.source import Edges, EdgeSet, Nodes, Source
 from hpctrain.guard import Guard
-from hpctrain.numerics import keyed
-from hpctrain.numerics.hashing import hash_texts
 from hpctrain.tables.files import is_turn_of
 from hpctrain.tables.table import Turns
 from hpctrain.tables.values import as_numpy, as_text, is_text
@@ -62,8 +60,7 @@ class IdIndex:
         ranks = self._guard.size
         if ranks == 1:
             return [np.arange(len(ids))], [ids]
-        keys = hash_texts(ids) if self._is_text else ids.to_numpy()
-        owners = (keyed.mix(keys.astype(np.uint64)) % np.uint64(ranks)).astype(np.int64)
+        owners = owners_of(ids, ranks)
         order = np.argsort(owners.astype(np.min_scalar_type(ranks)), kind="stable")
         places = np.split(order, np.bincount(owners, minlength=ranks).cumsum()[:-1])
         return places, self._guard.alltoall([ids.take(rows) for rows in places])

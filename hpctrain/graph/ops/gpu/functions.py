@@ -9,8 +9,9 @@ import torch
 import triton
 
 from hpctrain.graph.ops.gpu import layer_kernels as kernels
-from hpctrain.graph.ops.gpu.launching import launch, signed
+from hpctrain.graph.ops.gpu.launching import launch
 from hpctrain.graph.ops.interface import Dropout, Mean, WeightedSum
+from hpctrain.numerics.torch_random import signed
 
 Gradients = tuple[torch.Tensor | None, ...]
 

@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -34,10 +33,6 @@ def launch(function: Any, extent: tuple[int, ...], tile: tuple[int, ...], *argum
     if all(extent):
         with torch.cuda.device_of(arguments[0]):  # Triton launches on the current device.
             function[tuple(map(triton.cdiv, extent, tile))](*arguments, *tile)
-
-
-def signed(stream: np.uint64) -> int:
-    return int(np.uint64(stream).view(np.int64))
 
 
 @triton.jit

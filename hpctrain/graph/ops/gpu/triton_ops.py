@@ -9,11 +9,12 @@ import triton
 from hpctrain.graph.ops.gpu import functions
 from hpctrain.graph.ops.gpu import sampling_kernels as kernels
 from hpctrain.graph.ops.gpu.functions import Edges
-from hpctrain.graph.ops.gpu.launching import launch, signed
+from hpctrain.graph.ops.gpu.launching import launch
 from hpctrain.graph.ops.interface import Block, Dropout, Inputs, Mean, WeightedSum
 from hpctrain.graph.ops.relabelling import Relabelled, Resident
 from hpctrain.graph.ops.sampling import LARGEST_PADDED_FAN_OUT
 from hpctrain.graph.ops.torch_ops import TorchOps
+from hpctrain.numerics.torch_random import signed
 
 _ITEMS = 1024
 
