@@ -1,7 +1,9 @@
-"""Public names whose modules load on first use."""
+"""Importing modules late: public names that load on first use, and large libraries."""
 
+import contextlib
+import gc
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -15,3 +17,17 @@ def lazy_exports(package: str, homes: Mapping[str, Sequence[str]]) -> Callable[[
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return find
+
+
+@contextlib.contextmanager
+def collector_paused(is_first_import: bool) -> Iterator[None]:
+    """Keep the garbage collector from scanning a library's objects, during its import and after."""
+    if not is_first_import or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

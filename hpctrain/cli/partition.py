@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from hpctrain.cli.flags import Parser, settings_from
 from hpctrain.graph.settings import DistDglFlags, PartitionSettings, SourceSettings, StoreRequest
+from hpctrain.lazy import collector_paused
 from hpctrain.text import show
 from hpctrain.workloads.settings import GuardSettings
 
@@ -27,10 +29,11 @@ def main(words: Sequence[str]) -> None:
         parser.error("--out is needed, to say where the store goes")
     settings_from(DistDglFlags, found)  # This warns of those that were given.
 
-    from hpctrain.graph.partition import importing
-    from hpctrain.graph.partition.writer import partition
-    from hpctrain.guard import Guard
-    from hpctrain.runs.preemption import SIGNALS
+    with collector_paused("numba" not in sys.modules):
+        from hpctrain.graph.partition import importing
+        from hpctrain.graph.partition.writer import partition
+        from hpctrain.guard import Guard
+        from hpctrain.runs.preemption import SIGNALS
 
     request = StoreRequest(
         found.source, settings_from(SourceSettings, found), settings_from(PartitionSettings, found)

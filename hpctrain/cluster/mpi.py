@@ -203,6 +203,9 @@ def _start() -> ModuleType:
     if prefix and (not chosen or Path(chosen).parent == prefix / "lib"):
         # Only the wheel's own mpirun tells it where its help and parameter files are.
         os.environ.setdefault("OPAL_PREFIX", str(prefix))
+        if launcher.ranks_on_node() == launcher.expected_size():
+            # The ranks use shared memory. The search for a libfabric device sleeps for a second.
+            os.environ.setdefault("OMPI_MCA_btl", "^ofi")
     if wheel_prefix("mpich") and {"PMI_FD", "SLURM_STEP_ID"} <= os.environ.keys():
         # On UCX, MPICH 5 publishes 4 KiB from the start of a shorter address. Unless the heap
         # beyond it is mostly zeros, that is too long for Slurm's pmi2. The wheel also has OFI.

@@ -2,32 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import pkgutil
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import GraphPredictSettings, GraphTrainSettings
+from hpctrain.lazy import collector_paused
 from hpctrain.sparse.settings import SparsePredictSettings, SparseSettings
 from hpctrain.trees.settings import TreePredictSettings, TreeSettings
 from hpctrain.workloads.settings import PredictSettings
-
-
-@contextlib.contextmanager
-def _collector_paused(is_first_import: bool) -> Iterator[None]:
-    """Keep the garbage collector from scanning torch's objects, during the import and after it."""
-    if not is_first_import or not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 class BuiltIn(NamedTuple):
@@ -44,7 +28,7 @@ class BuiltIn(NamedTuple):
     def load(self, name: str) -> Any:
         """Import and return the object that `name`, which is `workload` or `predict`, refers to."""
         try:
-            with _collector_paused(name.partition(":")[0] not in sys.modules):
+            with collector_paused(name.partition(":")[0] not in sys.modules):
                 return pkgutil.resolve_name(name)
         except ModuleNotFoundError as error:
             if self.extra is None:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,9 @@ import numba
 import xxhash
 from llvmlite import binding, ir
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from hpctrain.guard import Guard
@@ -24,7 +24,6 @@ from hpctrain.numerics.compile_lock import compile_lock
 
 # Numba notices a change to a kernel's own file, but not to what it takes from these.
 _SHARED_FILES = "compiled.py", "gathering.py", "keyed.py", "simd.py", "vectors.py"
-_BLAS = "scipy.linalg.cython_blas"
 
 
 @functools.cache
@@ -54,41 +53,35 @@ def cache_folder() -> Path | None:
 def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compile a function on first use. It runs without the GIL and without bounds checks."""
     folder, previous = cache_folder(), numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(folder)  # Numba reads this when the function is decorated.
+    numba.config.CACHE_DIR = str(folder)  # Numba reads this when it makes a function's cache.
     try:
-        is_cached = folder is not None
         options |= {"error_model": "numpy", "no_cfunc_wrapper": True}
-        compiled = numba.njit(function, nogil=True, cache=is_cached, **options)
+        compiled = numba.njit(function, nogil=True, **options)
+        if folder and not numba.config.DISABLE_JIT:
+            _cache_under_lock(compiled, f"{folder} {function.__module__} {function.__name__}")
     finally:
         numba.config.CACHE_DIR = previous
-    if is_cached and not numba.config.DISABLE_JIT:
-        _compile_under_lock(compiled, f"{folder} {function.__module__} {function.__name__}")
     return compiled
 
 
-def _compile_under_lock(compiled: Any, name: str) -> None:
+def _cache_under_lock(compiled: Any, name: str) -> None:
     load_or_compile = compiled.compile
 
     def locked(signature: Any) -> Any:
-        with global_compiler_lock, _without_scipys_blas():
-            compiled.targetctx.refresh()  # This starts numba, which the ranks can do at once.
+        with global_compiler_lock:
+            rtsys.initialize(compiled.targetctx)  # The ranks can do this at once.
         with compile_lock(name):
             return load_or_compile(signature)
 
     compiled.compile = locked
+    compiled._cache = _QuickCache(compiled.py_func)
 
 
-@contextlib.contextmanager
-def _without_scipys_blas() -> Iterator[None]:
-    """As it starts, numba imports all of scipy.linalg, only to choose a loop for `np.convolve`."""
-    if "scipy.linalg" in sys.modules:
-        yield
-        return
-    sys.modules[_BLAS] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del sys.modules[_BLAS]
+class _QuickCache(FunctionCache):
+    """Loads a kernel without first importing numba's whole compiler, which takes half a second."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        return self._load_overload(sig, target_context)
 
 
 def lean_kernel(function: Callable[..., Any]) -> Callable[..., Any]:

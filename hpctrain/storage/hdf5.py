@@ -53,14 +53,16 @@ def write_file(path: Path, datasets: Sequence[Dataset], **attributes: Any) -> Re
     """Write and sync a new file."""
     skeleton = _SparseFile()
     offsets = _lay_out(skeleton, datasets, attributes)
-    digest, size = xxhash.xxh3_128(), 0
+    digest, size, started = xxhash.xxh3_128(), 0, 0
     with writing(path), path.open("wb") as file:
         for data in _contents(skeleton, offsets):
             for start in range(0, len(data), _WRITE_BYTES):
                 block = data[start : start + _WRITE_BYTES]
                 digest.update(block)
                 size += file.write(block)
-                _start_writing_back(file.fileno(), size - len(block), len(block))
+                if size - started >= _WRITE_BYTES:
+                    _start_writing_back(file.fileno(), started, _WRITE_BYTES)
+                    started += _WRITE_BYTES
         file.flush()
         os.fsync(file.fileno())
     return Receipt(bytes=size, xxh3_128=digest.hexdigest())
@@ -68,7 +70,7 @@ def write_file(path: Path, datasets: Sequence[Dataset], **attributes: Any) -> Re
 
 def _start_writing_back(descriptor: int, start: int, length: int) -> None:
     """Have Linux put a block on the disk while the next is written, so fsync has less to do."""
-    if _SYNC_RANGE and length == _WRITE_BYTES:
+    if _SYNC_RANGE:
         _SYNC_RANGE(descriptor, ctypes.c_int64(start), ctypes.c_int64(length), _WITHOUT_WAITING)
 
 
