@@ -5,18 +5,20 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from hpctrain.embeddings.index import DeviceIndex
 from hpctrain.embeddings.kernels import BETAS
 
 
 class DeviceRows:
     """A copy of a table's `columns`, which takes their place until `write_back` is called.
 
-    The table finds the rows' places and initialises new rows on the host. A place of -1 stands for
-    a row that does not exist. It indexes a spare last row, whose values are ignored.
+    The table initialises new rows on the host. A place of -1 stands for a row that does not exist.
+    It indexes a spare last row, whose values are ignored.
     """
 
     def __init__(self, columns: dict[str, np.ndarray], device: torch.device) -> None:
         self._device, self._count = device, 0
+        self._index = DeviceIndex(torch.empty(0, dtype=torch.int64, device=device))
         self._columns = {
             name: torch.from_numpy(column).new_zeros(
                 len(column) + 1, column.shape[1], device=device
@@ -29,6 +31,12 @@ class DeviceRows:
         for name, column in self._columns.items() if count > self._count else ():
             column[self._count : count].copy_(torch.from_numpy(columns[name][self._count : count]))
         self._count = count
+
+    def index_of(self, ids: np.ndarray) -> DeviceIndex:
+        """Return an index of the rows' `ids`, which begin with those of the last call."""
+        if len(new := ids[len(self._index) :]):
+            self._index.add(torch.from_numpy(new).to(self._device, non_blocking=True))
+        return self._index
 
     def write_back(self, columns: dict[str, np.ndarray]) -> None:
         for name, column in self._columns.items():

@@ -1,31 +1,21 @@
-"""A step's exchanges with the ranks that own the rows. One exchange serves all tables."""
+"""A step's exchanges with the ranks that own the rows: fetching them, and updating them."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from hpctrain.embeddings import kernels, memory
+from hpctrain.embeddings.fetching import Receipt, fetch_distinct_on_gpu, fetch_on_gpu, fetch_on_host
 from hpctrain.embeddings.index import Index
-from hpctrain.embeddings.messages import RankedTensor, exchange_arrays, exchange_tensors
+from hpctrain.embeddings.messages import RankedTensor, exchange_tensors
 from hpctrain.embeddings.modules import Fetched, ShardedEmbedding
-from hpctrain.embeddings.table import FixedTable, GrowingTable
 from hpctrain.guard import Guard
-from hpctrain.training.device_routes import send_rows
-from hpctrain.training.devices import fits_on, gpu_sharers
+from hpctrain.training.devices import gpu_sharers
 from hpctrain.training.gradients import own_weight
-from hpctrain.training.tensor_routes import DeviceRoute
-
-
-class _Receipt(NamedTuple):
-    sent: np.ndarray  # This is the number of ids sent to each rank.
-    received: np.ndarray  # This is the number of ids received from each rank.
-    repeats: torch.Tensor | None  # This is each received id's index in `places`, if they differ.
-    places: torch.Tensor  # These are places in this rank's table.
 
 
 def tables_of(model: torch.nn.Module) -> list[ShardedEmbedding]:
@@ -62,41 +52,15 @@ def fetch_rows(
     if not modules or not all(table in modules for table in ids):
         raise ValueError("The keys of ids must be sharded tables inside the model.")
     settle(guard, modules)
-    if gpus := [module._device for module in modules if module._device.type == "cuda"]:
-        gpu_sharers(guard, gpus[0])
-    indexes, orders, requests = [], [], []
+    none, on_host = torch.empty(0, dtype=torch.int64), {}
     for module in modules:
-        wanted = module._row_ids(ids.get(module, torch.empty(0, dtype=torch.int64)))
-        index = Index(len(wanted))
-        places, distinct = index.add(wanted), index.ids[: index.count]
-        owners = module._table.owners(distinct, guard.size)
-        order = np.argsort(owners.astype(np.min_scalar_type(guard.size)), kind="stable")
-        times = np.bincount(places, minlength=index.count) * (not guard.idle)
-        asked = np.stack([distinct[order], times[order]], axis=1)
-        indexes.append(index)
-        orders.append(order)
-        requests.append((asked, np.bincount(owners, minlength=guard.size)))
-
-    responses = []
-    arrived = exchange_arrays(guard, requests, None)
-    for module, (_, sent), (asked, received) in zip(modules, requests, arrived, strict=True):
-        table, index = module._table, Index(len(asked))
-        repeats = index.add(np.ascontiguousarray(asked[:, 0]))
-        counts = None
-        if module.training and torch.is_grad_enabled() and isinstance(table, GrowingTable):
-            table.afford = functools.partial(memory.afford, guard, table)
-            counts = np.bincount(repeats, asked[:, 1], index.count).astype(np.int64)
-        places = table.places(index.ids[: index.count], counts)
-        module._receipt = _Receipt(sent, received, *map(torch.from_numpy, (repeats, places)))
-        table.move_to(module._device, functools.partial(fits_on, guard, module._device))
-        rows = table.rows(torch.from_numpy(places[repeats]))
-        responses.append((rows.to(module._device), received))
-
-    replies = exchange_tensors(guard, responses, [sent for _, sent in requests])
-    for module, index, order, (rows, _) in zip(modules, indexes, orders, replies, strict=True):
-        places = np.empty_like(order)
-        places[order] = np.arange(len(order))
-        module._fetched = Fetched(index, places, rows.requires_grad_())
+        if module._device.type == "cuda":
+            gpu_sharers(guard, module._device)
+            fetch_on_gpu(guard, module, ids.get(module, none))
+        else:
+            on_host[module] = ids.get(module, none)
+    if on_host:
+        fetch_on_host(guard, on_host)
 
 
 def distinct_rows(
@@ -104,29 +68,19 @@ def distinct_rows(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Fetch the rows of ids that are all different. Return them, and each id's place. Collective.
 
-    The module keeps only the rows' gradient, so the rows are freed as soon as the caller is done.
+    The table must have a fixed size. The module keeps only the rows' gradient, so the rows
+    are freed as soon as the caller is done.
     """
-    if ids.is_cuda and isinstance(module._table, FixedTable):
-        rows, places = _fetch_on_device(guard, module, module._table, ids.long())
+    if ids.is_cuda:
+        settle(guard, [module])
+        rows, places = fetch_distinct_on_gpu(guard, module, ids.long())
     else:
         fetch_rows(guard, module, {module: ids})
         assert module._fetched and len(module._fetched.rows) == len(ids)
-        rows, places = module._fetched.rows.detach(), torch.from_numpy(module._fetched.places)
+        rows, places = module._fetched.rows.detach(), module._fetched.places[:-1]
     stand_in = rows.new_empty(()).expand_as(rows).requires_grad_()
-    module._fetched = Fetched(Index(0), np.empty(0, np.int64), stand_in)
+    module._fetched = Fetched(Index(0), torch.tensor([-1]), stand_in)
     return _PassGradient.apply(stand_in, rows), places
-
-
-def _fetch_on_device(
-    guard: Guard, module: ShardedEmbedding, table: FixedTable, ids: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    settle(guard, [module])
-    table.move_to(ids.device, functools.partial(fits_on, guard, ids.device))
-    route = DeviceRoute(guard, ids, table.owners_on_device(ids, guard.size))
-    places = route.asked // guard.size
-    module._receipt = _Receipt(route.sent, route.received, None, places)
-    rows = send_rows(guard, table.rows(places).to(ids.device), route.received, route.sent)
-    return rows, route.in_order(torch.arange(len(ids), device=ids.device))
 
 
 class _PassGradient(torch.autograd.Function):
@@ -167,7 +121,7 @@ def update_rows(guard: Guard, model: torch.nn.Module, weight: Any = 1) -> None:
 
 
 def _summed(
-    receipt: _Receipt, rows: torch.Tensor, counts: np.ndarray
+    receipt: Receipt, rows: torch.Tensor, counts: np.ndarray
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the distinct places that the gradients from all ranks are for, and their sums."""
     repeats, places = receipt.repeats, receipt.places

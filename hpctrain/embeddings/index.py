@@ -1,12 +1,14 @@
-"""A hash table from int64 ids to their positions in a list."""
+"""Finding the positions of int64 ids in a list: by hashing on the host, by sorting on a GPU."""
 
 from __future__ import annotations
 
 import numpy as np
+import torch
 
 from hpctrain.numerics.compiled import lean_kernel, mix, prefetch
 
 _AHEAD = 8
+_RECENT_SHARE = 1 / 32
 
 
 class Index:
@@ -30,6 +32,40 @@ class Index:
         """Return each id's place, or -1."""
         places = np.empty(len(ids), np.int64)
         _probe(self._slots, self.ids, self.count, ids, False, places)
+        return places
+
+
+class DeviceIndex:
+    """Like `Index`, on the device of the distinct `ids`. Its length is their number.
+
+    Sorting all ids again would take longer than a step, so recent ones are sorted apart.
+    """
+
+    def __init__(self, ids: torch.Tensor) -> None:
+        self._ids = ids.sort()
+        self._recent = ids[:0]
+        self._sorted_recent = self._recent.sort()
+
+    def __len__(self) -> int:
+        return len(self._ids.values) + len(self._recent)
+
+    def add(self, ids: torch.Tensor) -> None:
+        """Append ids that are all new."""
+        self._recent = torch.cat([self._recent, ids])
+        if len(self._recent) > _RECENT_SHARE * len(self):
+            values, positions = self._ids
+            older = torch.empty_like(values).index_copy_(0, positions, values)
+            self._ids, self._recent = torch.cat([older, self._recent]).sort(), ids[:0]
+        self._sorted_recent = self._recent.sort()
+
+    def find(self, ids: torch.Tensor) -> torch.Tensor:
+        """Return each id's place, or -1."""
+        places, first = torch.full_like(ids, -1), 0
+        for values, positions in (self._ids, self._sorted_recent):
+            if len(values):
+                nearest = torch.searchsorted(values, ids).clamp_(max=len(values) - 1)
+                places = torch.where(values[nearest] == ids, positions[nearest] + first, places)
+            first += len(values)
         return places
 
 

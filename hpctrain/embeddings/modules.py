@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from hpctrain.embeddings import kernels
-from hpctrain.embeddings.index import Index
+from hpctrain.embeddings.index import DeviceIndex, Index
 from hpctrain.embeddings.table import OPTIMIZERS, FixedTable, GrowingTable, Shape, Table
 from hpctrain.errors import InputError
 from hpctrain.numerics import keyed
@@ -17,9 +17,15 @@ from hpctrain.numerics.indexing import take
 
 
 class Fetched(NamedTuple):
-    asked: Index  # These are the ids that this rank asked for.
-    places: np.ndarray  # This is the place of each of them in `rows`.
+    asked: Index | DeviceIndex  # These are the ids that this rank asked for.
+    places: torch.Tensor  # This is the place of each of them in `rows`, followed by -1.
     rows: torch.Tensor  # These are sorted by owner, as they arrived.
+
+    def find(self, ids: torch.Tensor) -> torch.Tensor:
+        """Return the place of each id's row, or -1."""
+        if isinstance(self.asked, DeviceIndex):
+            return self.places[self.asked.find(ids.to(self.places.device))]
+        return torch.from_numpy(self.places.numpy()[self.asked.find(ids.cpu().numpy())])
 
 
 class _Rows(torch.autograd.Function):
@@ -99,19 +105,20 @@ class ShardedEmbedding(torch.nn.Module):
 
     def _find(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         fetched = self._fetched
-        places = fetched.asked.find(self._row_ids(ids)) if fetched else np.array([-1])
-        if fetched is None or places.min(initial=0) < 0:
+        places = fetched.find(self._row_ids(ids)) if fetched else torch.tensor([-1])
+        if fetched is None or (len(places) and places.min() < 0):
             raise RuntimeError(
                 "These ids have not been fetched. Before each forward pass, every rank calls "
                 "hpctrain.sparse.fetch_rows(run, model, {table: ids})."
             )
-        in_rows = torch.from_numpy(fetched.places[places])
-        return fetched.rows.to(ids.device), in_rows.to(ids.device, non_blocking=True)
+        return fetched.rows.to(ids.device), places.to(ids.device)
 
-    def _row_ids(self, ids: torch.Tensor) -> np.ndarray:
+    def _row_ids(self, ids: torch.Tensor) -> torch.Tensor:
+        """Return the ids of the rows that a user's ids stand for, on the module's device."""
         if ids.is_floating_point():
             raise TypeError(f"A table's ids are integers, not {ids.dtype}.")
-        return self._table.row_ids(ids.reshape(-1).to("cpu", torch.int64).contiguous().numpy())
+        flat, rows = ids.reshape(-1).to(self._device, torch.int64), self._table.shape.rows
+        return flat % rows if rows else flat.contiguous()
 
     def get_extra_state(self) -> dict[str, Any]:
         return self._table.state()

@@ -19,6 +19,7 @@ from hpctrain.numerics import keyed, torch_random
 
 OPTIMIZERS = {"sgd": (), "adagrad": ("sum",), "adam": ("exp_avg", "exp_avg_sq")}
 _FIRST_ROOM = 1 << 10
+_INDEX_BYTES = 48  # On a GPU, an id needs this much while the index is being sorted.
 _OWNERS = keyed.key("owners")
 
 
@@ -53,11 +54,10 @@ class Table(abc.ABC):
         return {name: np.zeros((room, self.shape.dim), self.shape.dtype) for name in names}
 
     @abc.abstractmethod
-    def row_ids(self, ids: np.ndarray) -> np.ndarray:
-        """Return the ids of the rows that a user's ids stand for."""
+    def owners(self, ids: np.ndarray, ranks: int) -> np.ndarray: ...
 
     @abc.abstractmethod
-    def owners(self, ids: np.ndarray, ranks: int) -> np.ndarray: ...
+    def owners_on_gpu(self, ids: torch.Tensor, ranks: int) -> torch.Tensor: ...
 
     @abc.abstractmethod
     def settle(self, rank: int, ranks: int) -> None: ...
@@ -67,14 +67,18 @@ class Table(abc.ABC):
         """Return the place of each distinct id's row, or -1. `counts` is given during training."""
 
     @abc.abstractmethod
+    def places_on_gpu(self, ids: torch.Tensor, counts: torch.Tensor | None) -> torch.Tensor:
+        """Do the same as `places`, after `move_to`."""
+
+    @abc.abstractmethod
     def _ids(self) -> np.ndarray: ...
 
     def move_to(self, device: torch.device, fits: Callable[[int], bool]) -> None:
         """Keep the rows on a GPU if their bytes fit there. Call it again after the table grows."""
         if self._placed != (placed := (device, len(self.columns["weight"]))):
             self._leave_device()
-            self._placed = placed
-            if device.type == "cuda" and fits(placed[1] * self.shape.row_bytes):
+            self._placed, index_bytes = placed, 0 if self.shape.rows else _INDEX_BYTES
+            if device.type == "cuda" and fits(placed[1] * (self.shape.row_bytes + index_bytes)):
                 self._on_device = DeviceRows(self.columns, device)
         if self._on_device:
             self._on_device.add_new(self.columns, self.count)
@@ -134,13 +138,10 @@ class FixedTable(Table):
     constant stride are therefore spread evenly too.
     """
 
-    def row_ids(self, ids: np.ndarray) -> np.ndarray:
-        return ids % self.shape.rows
-
     def owners(self, ids: np.ndarray, ranks: int) -> np.ndarray:
         return (ids + self._rotations(ids // ranks, ranks)) % ranks
 
-    def owners_on_device(self, ids: torch.Tensor, ranks: int) -> torch.Tensor:
+    def owners_on_gpu(self, ids: torch.Tensor, ranks: int) -> torch.Tensor:
         return (ids + torch_random.shift(torch_random.bits(ids // ranks, _OWNERS), 33)) % ranks
 
     @staticmethod
@@ -168,6 +169,9 @@ class FixedTable(Table):
     def places(self, ids: np.ndarray, counts: np.ndarray | None) -> np.ndarray:
         return ids // self._ranks
 
+    def places_on_gpu(self, ids: torch.Tensor, counts: torch.Tensor | None) -> torch.Tensor:
+        return ids // self._ranks
+
 
 class GrowingTable(Table):
     """An id gets a row once training has seen it `min_count` times. Until then it gives zeros.
@@ -182,11 +186,11 @@ class GrowingTable(Table):
         self._seen, self._times = Index(0), np.empty(0, np.int64)
         self._busiest = 0
 
-    def row_ids(self, ids: np.ndarray) -> np.ndarray:
-        return ids
-
     def owners(self, ids: np.ndarray, ranks: int) -> np.ndarray:
         return (keyed.bits(_OWNERS, ids) >> np.uint64(1)).view(np.int64) % ranks
+
+    def owners_on_gpu(self, ids: torch.Tensor, ranks: int) -> torch.Tensor:
+        return torch_random.shift(torch_random.bits(ids, _OWNERS), 1) % ranks
 
     def _ids(self) -> np.ndarray:
         return self._index.ids[: self.count]
@@ -207,6 +211,18 @@ class GrowingTable(Table):
         fresh = self.columns["weight"][self.count : self._index.count]
         kernels.initialise(ids[new], self.shape.stream, self.shape.bound, fresh)
         self.count = self._index.count
+        return places
+
+    def places_on_gpu(self, ids: torch.Tensor, counts: torch.Tensor | None) -> torch.Tensor:
+        places = torch.full_like(ids, -1)
+        if self._on_device:
+            places = self._on_device.index_of(self._ids()).find(ids)
+            if counts is None:
+                return places
+        if len(lacking := torch.nonzero(places < 0)[:, 0]):
+            known, times = torch.stack([ids, ids if counts is None else counts])[:, lacking].cpu()
+            found = self.places(known.numpy(), None if counts is None else times.numpy())
+            places[lacking] = torch.from_numpy(found).to(ids.device, non_blocking=True)
         return places
 
     def _count(self, ids: np.ndarray, counts: np.ndarray) -> np.ndarray:

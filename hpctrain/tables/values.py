@@ -34,7 +34,8 @@ TIME = (
     rf"({_DATE})((t|:|,? ){CLOCK})?|{CLOCK}|\d{{8}}t\d{{6}}{_ZONE}|"
     rf"[a-z]+ {_MONTH} +\d\d? {CLOCK} \d{{4}}"
 )
-_TIME_OR_MONTH = rf"{TIME}|(19|20)\d\d-(0[1-9]|1[0-2])|({_MONTH}[- ]|(0[1-9]|1[0-2])/)(19|20)\d\d"
+_DOTTED_MONTH = r"(0?[1-9]|1[0-2])\.(19|20)\d\d"
+_TIME_OR_MONTH = rf"{TIME}|(19|20)\d\d-(0[1-9]|1[0-2])|({_MONTH}[- ]|(0?[1-9]|1[0-2])/)(19|20)\d\d"
 _EPOCH = datetime(1970, 1, 1)
 _ENTRY = r"[-+]?[\d.]+(e[-+]?\d+)?"
 _PATTERNS = {  # A cell has the first kind that fits. "$3" is meant as a number, and so is refused.
@@ -156,7 +157,7 @@ def parse_times(array: pa.Array, date_order: str | None) -> tuple[np.ndarray, np
     """Return seconds since 1970, with NaN for missing cells, and the indices of the wrong cells."""
     kinds = [pa.timestamp("us"), pa.timestamp("us", "UTC"), pa.time64("us"), pa.duration("us")]
     if not pa.types.is_temporal(array.type):
-        array, kinds = blank(as_text(array), NO_NUMBER), kinds[:2]
+        array, kinds = _with_slashed_months(blank(as_text(array), NO_NUMBER)), kinds[:2]
     for kind in kinds[2:] if pa.types.is_time(array.type) else kinds:
         with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
             return as_numpy(array.cast(kind, safe=False).cast(pa.int64())) / 1e6, np.empty(0, int)
@@ -164,6 +165,14 @@ def parse_times(array: pa.Array, date_order: str | None) -> tuple[np.ndarray, np
     distinct = [_parse_time(text, date_order) for text in encoded.dictionary.to_pylist()]
     seconds = np.array(distinct)[as_numpy(encoded.indices)]
     return seconds, np.flatnonzero(np.isnan(seconds) & as_numpy(pc.is_valid(array)))
+
+
+def _with_slashed_months(texts: pa.Array) -> pa.Array:
+    """Write 12.2023 as 12/2023 if all cells have that form, which numbers hardly do by chance."""
+    if not matches(texts[:99], _DOTTED_MONTH).any():
+        return texts
+    is_months = matches(blank(texts, NO_NUMBER).drop_null(), _DOTTED_MONTH).all()
+    return pc.replace_substring(texts, ".", "/") if is_months else texts
 
 
 def _parse_time(text: str | None, date_order: str | None) -> float:
@@ -194,6 +203,7 @@ def gather_evidence(array: pa.Array, notation: Notation) -> Evidence:
     if pa.types.is_nested(array.type):
         return Counter(cells=len(array), distinct=1)
     is_untyped = is_text(array) and not notation.has_types
+    array = _with_slashed_months(array) if is_untyped and len(array) > 9 else array
     if is_untyped and matches(array[:9], _ENTRY).any():  # Counting distinct floats would be slow.
         numbers, wrong = parse_numbers(array, notation)
         if not len(wrong) and (numbers > np.floor(numbers)).any():

@@ -60,6 +60,10 @@ class DeviceRoute(SortedRoute):
         sent = np.diff(self._sent_bounds.cpu().numpy())
         super().__init__(guard, ids.index_select(0, self._order), sent)
 
+    def push(self, rows: torch.Tensor) -> torch.Tensor:
+        """Send a row for each of `ids`. Return a row for each of `asked`."""
+        return send_rows(self._guard, rows.index_select(0, self._order), self.sent, self.received)
+
     def reply(self, rows: torch.Tensor) -> torch.Tensor:
         return self.in_order(super().reply(rows))
 

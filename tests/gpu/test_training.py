@@ -8,6 +8,7 @@ import pytest
 import torch
 from graphs import assert_same_records, random_graph
 from support import call, copy_at_first_checkpoint, records, train_with, write_table
+from torch.utils._pytree import tree_leaves
 from typed_graphs import academic_graph
 
 from hpctrain import Guard
@@ -16,6 +17,7 @@ from hpctrain.graph import Graph, Store, write_store
 from hpctrain.graph.ops.gpu import checking
 from hpctrain.graph.workload import GraphWorkload
 from hpctrain.jobs.doctor import gpus
+from hpctrain.sparse import ShardedEmbedding, fetch_rows, update_rows
 from hpctrain.training import device_routes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.mpi]
@@ -131,18 +133,50 @@ def test_a_gpu_predicts_what_a_cpu_predicts(comm, shared, graph, flags, asked):
     pd.testing.assert_frame_equal(pd.read_csv("cuda.csv"), pd.read_csv("cpu.csv"))
 
 
-def test_own_layers_get_the_batches_of_a_cpu(comm):
-    stored(comm, "typed")
-    batches = []
-    for device in ("cpu", "cuda"):
+@pytest.mark.parametrize("options", [{}, {"task": "link", "target": "writes"}], ids=str)
+def test_own_layers_get_the_batches_of_a_cpu_without_the_host(comm, gpu, options):
+    def first_batch(device, fan_out):
         with Guard(comm) as guard:
-            graph = Graph(guard, Store("store"), device=device)
+            graph = Graph(guard, Store("store"), device=device, **options)
             assert not torch.distributed.is_initialized()  # The script may start it for DDP.
-            for batch in filter(None, guard.steps(graph.loader("train", [2, 2], 24))):
-                tensors = [*batch.x.values(), batch.y, *batch.hops[0].edge_index.values()]
-                assert {tensor.device.type for tensor in tensors} == {device}
-                batches.append([tensor.tolist() for tensor in tensors])
-    assert len(batches) == 2 and batches[0] == batches[1]
+            batches = graph.loader("train", fan_out, 12).batches(0, 0)
+            next(batches)  # This proves the route.
+            before = gpu and gpu.counts["bytes read"]
+            batch = next(batches)
+            read = gpu and gpu.counts["bytes read"] - before
+        parts = [batch.x, batch.input_rows, batch.y, batch.edge_label_index, batch.edge_label]
+        parts += [vars(hop)[name] for hop in batch.hops for name in ("edge_index", "edge_attr")]
+        tensors = [leaf for leaf in tree_leaves(parts) if leaf is not None]
+        assert {tensor.device.type for tensor in tensors} == {device}
+        return [tensor.tolist() for tensor in tensors], read
+
+    stored(comm, "typed")
+    batch, read = first_batch("cuda", [3, 3])
+    assert batch == first_batch("cpu", [3, 3])[0]
+    assert read == first_batch("cuda", [1, 1])[1]
+
+
+@pytest.mark.parametrize("options", [{"rows": 500}, {"min_count": 2}], ids=str)
+def test_ids_that_have_rows_stay_on_the_gpu(comm, gpu, options):
+    def trained(device):
+        table, results, read = ShardedEmbedding(2, **options).to(device), [], []
+        with Guard(comm) as guard:
+            for count in (300, 300, 301, 302, 3, 300):  # The index sorts recent ids apart.
+                ids = (torch.arange(count).repeat(2) * -7 - comm.rank).to(device)
+                before = gpu and gpu.counts["bytes read"]
+                fetch_rows(guard, table, {table: ids})
+                (rows := table(ids)).square().sum().backward()
+                update_rows(guard, table)
+                read.append(gpu and gpu.counts["bytes read"] - before)
+                results.append(rows.detach().cpu())
+            fetch_rows(guard, table, {table: ids[:1]})
+            with pytest.raises(RuntimeError, match="have not been fetched"):
+                table(ids)
+        return results, read
+
+    results, read = trained("cuda")
+    torch.testing.assert_close(results, trained("cpu")[0])
+    assert read[-1] == read[-2]
 
 
 @pytest.mark.parametrize(

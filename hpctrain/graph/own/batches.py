@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from hpctrain.graph.graph_types import Types
 from hpctrain.graph.ops.interface import Block
+from hpctrain.graph.ops.relabelling import stable_order
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.graph.sampling.typed_rows import ByType
 
@@ -103,13 +103,17 @@ def by_relation(types: Types, values: Sequence[Any]) -> Any:
     return dict(zip(map(tuple, types.relations), values, strict=True))
 
 
-def places_in_types(types: Types, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def places_in_types(
+    shard: Shard, types: Types, keys: torch.Tensor
+) -> tuple[torch.Tensor, list[int]]:
     """Return each node's position among the nodes of its type, and the number of each type."""
-    numbers = types.of_keys(keys)
-    order, counts = np.argsort(numbers, kind="stable"), np.bincount(numbers, None, len(types.names))
-    places = np.empty(len(keys), np.int64)
-    places[order] = np.arange(len(keys)) - (counts.cumsum() - counts)[numbers[order]]
-    return places, counts
+    positions = torch.arange(len(keys), device=keys.device)
+    if len(types.names) == 1:
+        return positions, [len(keys)]
+    numbers = torch.bucketize(keys, shard.to_ids(types.starts[1:-1]), right=True)
+    order, counts = stable_order(numbers), torch.bincount(numbers, minlength=len(types.names))
+    firsts = (counts.cumsum(0) - counts).repeat_interleave(counts, output_size=len(keys))
+    return torch.empty_like(order).index_copy_(0, order, positions - firsts), counts.tolist()
 
 
 def as_hops(
@@ -119,23 +123,23 @@ def as_hops(
 
     `nodes` are the first layer's input nodes, which are returned in their new order. Collective.
     """
-    input_keys = shard.keys_of(nodes.cpu().numpy())
-    keys = [input_keys, *(block.dst_keys.cpu().numpy() for block in blocks)]
-    order, hops = np.arange(len(keys[-1])), []
-    outputs, output_counts = places_in_types(types, keys[-1])
+    keys = [shard.look_up(shard.keys, nodes), *(block.dst_keys for block in blocks)]
+    order, hops = torch.arange(len(keys[-1]), device=nodes.device), []
+    outputs, output_counts = places_in_types(shard, types, keys[-1])
     for block, own_keys in zip(reversed(blocks), reversed(keys[:-1]), strict=True):
-        dst_index, indptr, indices = (array.cpu().numpy() for array in block[:3])
-        is_source_only = np.ones(len(own_keys), bool)
-        is_source_only[dst_index] = False
-        order = np.append(dst_index[order], np.flatnonzero(is_source_only))
-        inputs = np.empty(len(order), np.int64)
-        inputs[order], counts = places_in_types(types, own_keys[order])
-        edges = torch.from_numpy(np.stack([inputs[indices], outputs.repeat(np.diff(indptr))]))
-        sizes = by_type(types, list(zip(counts.tolist(), output_counts.tolist(), strict=True)))
-        hops.append(_hop(types, edges.to(nodes.device), sizes, block.carried, shard.dtype))
+        order = block.dst_index.index_select(0, order).long()
+        is_source_only = torch.ones_like(own_keys, dtype=torch.bool).index_fill_(0, order, False)
+        order = torch.cat([order, torch.nonzero(is_source_only)[:, 0]])
+        places, counts = places_in_types(shard, types, own_keys.index_select(0, order))
+        inputs = torch.empty_like(places).index_copy_(0, order, places)
+        destinations = outputs.repeat_interleave(
+            block.indptr.diff(), output_size=len(block.indices)
+        )
+        edges = torch.stack([inputs.index_select(0, block.indices), destinations])
+        sizes = by_type(types, list(zip(counts, output_counts, strict=True)))
+        hops.append(_hop(types, edges, sizes, block.carried, shard.dtype))
         outputs, output_counts = inputs, counts
-    in_order = nodes[torch.from_numpy(order).to(nodes.device)]
-    return hops[::-1], ByType.of(shard, types.starts, in_order, shard.to_ids(input_keys[order]))
+    return hops[::-1], ByType.of(shard, types.starts, nodes[order], keys[0][order])
 
 
 def _hop(

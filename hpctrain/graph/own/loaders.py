@@ -56,12 +56,12 @@ def _sample(
     step: int,
     hidden: np.ndarray | None,
     with_ids: bool = True,
-) -> tuple[GraphBatch, np.ndarray]:
+) -> tuple[GraphBatch, torch.Tensor]:
     """Return the batch whose output nodes are the sorted `nodes`, and their keys. Collective."""
     shard, types, sampled = view.shard, view.types, sampler.sample(nodes, step, hidden)
     hops, inputs = view.hops(sampled)
-    keys = sampled.blocks[-1].dst_keys.cpu().numpy()
-    outputs = ByType.of(shard, types.starts, shard.to_ids(nodes), shard.to_ids(keys))
+    keys = sampled.blocks[-1].dst_keys
+    outputs = ByType.of(shard, types.starts, shard.to_ids(nodes), keys)
     x = by_type(types, view.gather(view.features, inputs))
     ids = view.ids(outputs) if with_ids else None
     return GraphBatch(x, view.rows(inputs), hops, view.rows(outputs), ids), keys
@@ -75,22 +75,18 @@ class _LinkLoader(ResumableLoader):
     def _batch(
         self, edges: np.ndarray, negatives: np.ndarray, step: int, hidden: np.ndarray | None
     ) -> GraphBatch | None:
-        types, device = self._view.types, self._view.shard.indices.device
+        types, shard = self._view.types, self._view.shard
         pairs = np.concatenate([edges, negatives])
         nodes, inverse = np.unique(pairs[:, :2].ravel(), return_inverse=True)
         batch, keys = _sample(self._view, self._sampler, nodes, step, hidden)
-        places = places_in_types(types, keys)[0][inverse].reshape(-1, 2)
-        labels = torch.arange(len(pairs)).lt(len(edges)).to(device, self._view.shard.dtype)
-        masks = {
-            tuple(types.relations[number]): pairs[:, 2] == number for number in self._ends.targets
-        }
-        indexes = {
-            name: torch.from_numpy(places[mask].T.copy()).to(device) for name, mask in masks.items()
-        }
-        batch.edge_label_index = indexes
-        batch.edge_label = {name: labels[torch.from_numpy(mask)] for name, mask in masks.items()}
+        places, indexes, labels = places_in_types(shard, types, keys)[0], {}, {}
+        for number in self._ends.targets:
+            own, name = np.flatnonzero(pairs[:, 2] == number), tuple(types.relations[number])
+            indexes[name] = places[shard.to_ids(inverse.reshape(-1, 2)[own].T)]
+            labels[name] = shard.to_ids(own < len(edges)).to(shard.dtype)
+        batch.edge_label_index, batch.edge_label = indexes, labels
         if not types.is_typed:
-            (batch.edge_label_index,), batch.edge_label = indexes.values(), labels
+            (batch.edge_label_index,), (batch.edge_label,) = indexes.values(), labels.values()
         return batch if len(edges) else None
 
 
