@@ -247,8 +247,10 @@ def test_a_full_gpu_gives_one_message_with_the_flags_to_change(comm, shared, mon
 
 
 @pytest.mark.parametrize("placement", ["replicated", "sharded"])
-@pytest.mark.parametrize("graph", ["plain", "typed"])
-def test_a_step_stays_on_the_device(comm, shared, monkeypatch, capfd, gpu, graph, placement):
+@pytest.mark.parametrize(
+    ("graph", "flags"), [("plain", ""), ("plain", "--task link"), ("typed", "--model rgcn")]
+)
+def test_a_step_stays_on_the_device(comm, shared, monkeypatch, capfd, gpu, graph, flags, placement):
     if not gpu or (placement == "sharded" and comm.size == 1):
         pytest.skip("only the modelled GPU counts, and one rank has the whole graph")
 
@@ -262,12 +264,13 @@ def test_a_step_stays_on_the_device(comm, shared, monkeypatch, capfd, gpu, graph
     if placement == "sharded":
         keep_apart(monkeypatch)
     stored(comm, graph)
-    flags = "--dtype float32 --global-batch-size 6 --max-steps 2 --num-hidden 2"
+    small = "--dtype float32 --global-batch-size 6 --max-steps 2 --num-hidden 2"
     for name, fan_out in (("narrow", "1,1,1"), ("wide", "4,4,4")):
-        train(comm, shared / name, f"{flags} --fan-out {fan_out}")
+        train(comm, shared / name, f"{flags} {small} --fan-out {fan_out}")
     narrow, wide = steps[1::2]
     with capfd.disabled():  # This goes into the report.
-        print(f"\na step on rank {comm.rank} of {comm.size}, {graph} and {placement}: {wide}")
-    # The host reads only numbers of rows, so no more of them for a larger sample.
+        print(f"\nrank {comm.rank} of {comm.size}, {graph} {flags}, {placement}: {wide}")
+    # The host reads only numbers of rows and the step's links, and so no list of the graph's.
     assert all(wide[name] == narrow[name] for name in ("bytes read", "bytes written"))
-    assert graph == "typed" or (wide["operations"] <= 100 and wide["waits"] <= 4)
+    assert wide["bytes read"] < (400 if graph == "plain" else 1000)
+    assert flags or (wide["operations"] <= 100 and wide["waits"] <= 4)

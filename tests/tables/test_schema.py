@@ -182,6 +182,14 @@ def test_months_and_named_zones_are_times(cells, hours):
     assert (load(csv("t.csv", when=cells, label=[0, 1])).train.x[:, 0] / 3600).tolist() == hours
 
 
+def test_months_with_a_point_are_times_only_if_all_cells_are():
+    months = [f"{month:02}.{year}" for year in (2023, 2024) for month in range(1, 13)]
+    prices = ["3.5", *months[1:]]
+    read = load(csv("t.csv", when=months, price=prices, label=[0, 1] * 12))
+    assert (np.diff(read.train.x[:, 0]) >= 28 * 86400).all()
+    np.testing.assert_allclose(read.train.x[:, 1], list(map(float, prices)))
+
+
 def test_months_may_name_columns():
     read = load(
         csv("t.csv", **{"Jan 2024": range(40), "2024-02": range(40), "k": LABELS}), label="2"

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from hpctrain.graph.sampling.shard import Shard
 
@@ -17,10 +18,12 @@ CHUNK_EDGES = 1 << 20
 
 def edges_at(shard: Shard, indptr: np.ndarray, places: np.ndarray) -> np.ndarray:
     """Return the edges at some positions among the own edges, whose offsets are `indptr`."""
-    start = int(shard.indptr[shard.own.start])
-    sources = shard.indices[start : start + int(indptr[-1])].cpu().numpy()
+    positions = torch.from_numpy(places.astype(np.int64)).to(
+        shard.indices.device, non_blocking=True
+    )
+    sources = shard.indices.index_select(0, positions + shard.indptr[shard.own.start]).cpu().numpy()
     relations, edges = shard.own_edge_data("relations"), np.zeros((len(places), 3), sources.dtype)
-    edges[:, 0], edges[:, 1] = sources[places], _rows_of(indptr, places) + shard.first
+    edges[:, 0], edges[:, 1] = sources, _rows_of(indptr, places) + shard.first
     if relations is not None:
         edges[:, 2] = relations[places]
     return edges

@@ -161,11 +161,13 @@ class LinkTask:
         own = torch.from_numpy(positions[start:stop] - groups[:1].sum() * group_size)
 
         def loss(outputs: torch.Tensor) -> torch.Tensor:
-            places = torch.from_numpy(inverse).to(outputs.device)
+            places = torch.from_numpy(inverse).to(outputs.device, non_blocking=True)
             end_places = places[: ends.size].view(ends.shape)
             negative_places = places[ends.size :].view(len(groups), count)
             losses = self._losses(outputs, end_places, negative_places, relations, is_void)
-            return losses.flatten().index_select(0, own.to(outputs.device)).mean()
+            return (
+                losses.flatten().index_select(0, own.to(outputs.device, non_blocking=True)).mean()
+            )
 
         return Minibatch(nodes, stop - start, loss, self._ends.copies(edges, True))
 
@@ -188,7 +190,8 @@ class LinkTask:
         left = self.decoder.related(end_rows[:, 0], relations)
         positive = self.decoder.pairs(left, end_rows[:, 1])
         negative = self.decoder(left, negative_rows)
-        negative = negative.masked_fill(torch.from_numpy(is_void).to(outputs.device), -math.inf)
+        mask = torch.from_numpy(is_void).to(outputs.device, non_blocking=True)
+        negative = negative.masked_fill(mask, -math.inf)
         return torch.cat([positive[..., None], negative], -1).logsumexp(-1) - positive
 
     def scores(self, outputs: NodeRows) -> dict[str, float]:

@@ -15,8 +15,8 @@ import torch
 from torch.nn import functional
 
 from hpctrain.graph.ops.interface import NEGATIVE_SLOPE, Block, Ops
-from hpctrain.graph.ops.relabelling import stable_order
-from hpctrain.graph.ops.segments import AddProducts
+from hpctrain.graph.ops.relabelling import run_starts, stable_order
+from hpctrain.graph.ops.relation_products import add_products
 from hpctrain.numerics import keyed
 from hpctrain.numerics.indexing import added_at, take
 from hpctrain.workloads.neural import uniform
@@ -33,7 +33,9 @@ class Groups(NamedTuple):
     indices: torch.Tensor  # This is each edge's input row.
     order: torch.Tensor  # This is each edge's position in the block, followed by its own edges.
     dst: torch.Tensor  # This is each group's output node.
+    firsts: torch.Tensor  # This is each relation's first group, followed by the number of groups.
     sizes: list[int]  # This is the number of groups that each relation has.
+    edge_counts: list[int]
 
     @classmethod
     def of(cls, block: Block, own_relations: torch.Tensor, count: int) -> Groups:
@@ -43,21 +45,23 @@ class Groups(NamedTuple):
         relations = block.carried[:, 0].to(torch.int32)
         is_first = torch.zeros(edges + 1, dtype=torch.bool, device=device)
         is_first[1:-1] = relations[1:] != relations[:-1]
-        is_first[block.indptr] = True
+        is_first.index_fill_(0, block.indptr, True)
         starts, own = torch.nonzero(is_first[:-1])[:, 0], torch.arange(nodes, device=device)
-        dst = torch.repeat_interleave(torch.searchsorted(starts, block.indptr).diff())
+        counts = torch.searchsorted(starts, block.indptr).diff()
+        dst = torch.repeat_interleave(counts, output_size=len(starts))
         relations = torch.cat([relations[starts], own_relations.to(relations)])
         starts, dst = torch.cat([starts, own + edges]), torch.cat([dst, own])
         ranking = stable_order(relations)
-        lengths = torch.diff(starts, append=starts.new_tensor([edges + nodes]))[ranking]
-        indptr = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        lengths = functional.pad(starts, (0, 1), value=edges + nodes).diff()[ranking]
+        indptr = functional.pad(lengths.cumsum(0), (1, 0))
         order = (starts[ranking] - indptr[:-1]).repeat_interleave(
             lengths, output_size=edges + nodes
         )
         order += torch.arange(edges + nodes, device=device)
         indices = torch.cat([block.indices, block.dst_index]).index_select(0, order)
-        sizes = torch.bincount(relations, minlength=count).tolist()
-        return cls(indptr, indices, order, dst[ranking], sizes)
+        firsts = run_starts(relations[ranking], count)
+        sizes, edge_counts = torch.stack([firsts, indptr[firsts]]).diff().tolist()
+        return cls(indptr, indices, order, dst[ranking], firsts, sizes, edge_counts)
 
     def per_edge(self, values: torch.Tensor) -> torch.Tensor:
         """Repeat each group's value for its edges."""
@@ -91,13 +95,11 @@ class TypedTables(NamedTuple):
     ) -> Iterator[Term]:
         """Yield a term for each table. Types may share a table."""
         sources = [*self.sources, *range(len(self.tables))]
-        first_groups = groups.indptr.new_tensor([0, *groups.sizes]).cumsum(0)
-        edge_counts = groups.indptr[first_groups].diff().tolist()
         by_relation = [
             groups.dst.split(groups.sizes),
             groups.indptr.diff().split(groups.sizes),
-            groups.indices.split(edge_counts),
-            weights.split(edge_counts),
+            groups.indices.split(groups.edge_counts),
+            weights.split(groups.edge_counts),
         ]
         for table in dict.fromkeys(self.tables):
             own = [r for r, source in enumerate(sources) if self.tables[source] is table]
@@ -191,7 +193,7 @@ class RelationalLayer(torch.nn.Module, abc.ABC):
             out = take(bias, types if len(bias) > 1 else types * 0)
             for dst, sizes, operands in terms:
                 operands = [one.bfloat16() for one in operands] if in_bfloat16 else operands
-                out = AddProducts.apply(out, dst, sizes, *operands)
+                out = add_products(out, dst, sizes, operands)
             outputs.append(out)
         return torch.cat(outputs, 1) if outputs[1:] else outputs[0]
 
@@ -239,7 +241,7 @@ class AttentionLayer(RelationalLayer):
         count, edges, nodes = self._shape.relations, len(block.indices), len(block.dst_index)
         # A score is linear in the input rows, so it needs only a vector for each relation and head.
         vectors = torch.einsum("rio,sho->shri", matrices[:count], self.attention)
-        first_groups = groups.indptr.new_tensor([0, *groups.sizes[:count]]).cumsum(0)
+        first_groups = groups.firsts[: count + 1]
         lengths, dst = groups.indptr[: len(groups.dst) - nodes + 1].diff(), groups.dst
         dst, scores = dst[: len(lengths)], []
         ends = groups.indptr[first_groups], groups.indices[:edges]

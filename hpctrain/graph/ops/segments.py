@@ -7,8 +7,6 @@ Segment i has the edges from `indptr[i]` up to `indptr[i + 1]`, and edge e reads
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -118,52 +116,6 @@ class Activation(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return context.saved_tensors[0].sign().mul_(gradients[0]).mul_(context.scale), None, None
-
-
-class AddProducts(torch.autograd.Function):
-    """Add the products of rows with their relation's matrix to `out[dst]`, in place.
-
-    The operands are rows and matrices, in turn. The first `sizes[0]` rows are multiplied by the
-    first matrix, the next by the second, and so on. Only one relation's products exist at a time.
-    It runs on any device.
-    """
-
-    @staticmethod
-    def forward(context: Any, *arguments: Any) -> torch.Tensor:
-        out, dst, sizes, *operands = arguments
-        context.mark_dirty(out)
-        context.save_for_backward(dst, *operands)
-        context.sizes = sizes
-        for relation, span in _spans(sizes):
-            products = operands[0][span] @ operands[1][relation]
-            for rows, matrices in zip(operands[2::2], operands[3::2], strict=True):
-                products.addmm_(rows[span], matrices[relation])
-            out.index_add_(0, dst[span], products.to(out.dtype))
-        return out
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (dst, *operands), needs = context.saved_tensors, context.needs_input_grad[3:]
-        results = [
-            (one.new_zeros if place % 2 else one.new_empty)(one.shape) if needs[place] else None
-            for place, one in enumerate(operands)
-        ]
-        for relation, span in _spans(context.sizes):
-            gradient = gradients[0].index_select(0, dst[span]).to(operands[0].dtype)
-            for place in range(0, len(operands), 2):
-                of_rows, of_matrices = results[place : place + 2]
-                if of_rows is not None:
-                    torch.mm(gradient, operands[place + 1][relation].T, out=of_rows[span])
-                if of_matrices is not None:
-                    torch.mm(operands[place][span].T, gradient, out=of_matrices[relation])
-        return gradients[0], None, None, *results
-
-
-def _spans(sizes: list[int]) -> Iterator[tuple[int, slice]]:
-    """Yield each relation that has rows, and their range."""
-    for relation, stop in enumerate(itertools.accumulate(sizes)):
-        if sizes[relation]:
-            yield relation, slice(stop - sizes[relation], stop)
 
 
 @functools.partial(kernel, _nrt=False, fastmath={"reassoc"})  # This lets the sum use vectors.

@@ -10,7 +10,7 @@ import torch
 
 from hpctrain.graph.graph_types import Types
 from hpctrain.graph.ops.interface import Block
-from hpctrain.graph.ops.relabelling import stable_order
+from hpctrain.graph.ops.relabelling import run_starts, stable_order
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.graph.sampling.typed_rows import ByType
 
@@ -111,9 +111,10 @@ def places_in_types(
     if len(types.names) == 1:
         return positions, [len(keys)]
     numbers = torch.bucketize(keys, shard.to_ids(types.starts[1:-1]), right=True)
-    order, counts = stable_order(numbers), torch.bincount(numbers, minlength=len(types.names))
-    firsts = (counts.cumsum(0) - counts).repeat_interleave(counts, output_size=len(keys))
-    return torch.empty_like(order).index_copy_(0, order, positions - firsts), counts.tolist()
+    ordered = numbers[order := stable_order(numbers)]
+    firsts = run_starts(ordered, len(types.names))
+    places = torch.empty_like(order).index_copy_(0, order, positions - firsts[ordered])
+    return places, firsts.diff().tolist()
 
 
 def as_hops(
@@ -148,8 +149,8 @@ def _hop(
     if carried is None:
         return GraphHop(edges, sizes)
     relations = carried[:, 0].long()
-    order = relations.argsort(stable=True)
-    counts = relations.bincount(minlength=len(types.relations)).tolist()
+    order = stable_order(relations)
+    counts = run_starts(relations[order], len(types.relations)).diff().tolist()
     values = carried[order].to(dtype).split(counts)
     hop = GraphHop(by_relation(types, edges[:, order].split(counts, 1)), sizes)
     if "weights" in types.edge_data:

@@ -176,7 +176,7 @@ class Sampler:
         rows = nodes - shard.local_first if shard.local_first else nodes
         keys = shard.keys.index_select(0, rows)
         if self._with_degrees:
-            degrees = (shard.indptr[rows + 1] - shard.indptr[rows]).to(rows)
+            degrees = shard.local_degrees.index_select(0, rows)
         if self._lists:
             indptr, neighbours, carried = self._lists.sample(
                 self._ops, rows, keys, fan_out, stream, labor_keys

@@ -142,14 +142,18 @@ class Shard:
 
     def nodes_of(self, keys: np.ndarray) -> np.ndarray:
         """Return the ids of the nodes that have these keys. Collective."""
-        return self.look_up(self._directory, self.to_ids(keys), on_host=True).cpu().numpy()
+        directory = self._directory
+        if len(self.hosts) == 1:
+            return directory[keys]
+        route = self.route_to_hosts(np.asarray(keys, directory.dtype))
+        return route.reply(directory[route.asked - self.local_first])
 
     def degrees_of(self, nodes: torch.Tensor, ops: SamplingOps | None = None) -> torch.Tensor:
         """Return the in-degrees of any nodes. Collective.
 
         With `ops`, a remote node that occurs several times is looked up once.
         """
-        return self.look_up(self._degrees, nodes, ops)
+        return self.look_up(self.local_degrees, nodes, ops)
 
     def to_ids(self, values: np.ndarray) -> torch.Tensor:
         """Return a tensor that has the type and the device of the graph's ids."""
@@ -187,7 +191,7 @@ class Shard:
         self.indptr = torch.from_numpy(indptr).to(device)
         self.indices = torch.from_numpy(indices[:total]).to(device)
         self.edge_data = {name: column[:total] for name, column in self.edge_data.items()}
-        vars(self).pop("_degrees", None)
+        vars(self).pop("local_degrees", None)
 
     def look_up(
         self,
@@ -215,12 +219,13 @@ class Shard:
         return values
 
     @functools.cached_property
-    def _degrees(self) -> torch.Tensor:
+    def local_degrees(self) -> torch.Tensor:
+        """The in-degree of each local node. Its first use is collective."""
         degrees = self.indptr[self.own.start : self.own.stop + 1].diff().to(self.indices.dtype)
         return self.to_ids(self.hosts.join(degrees.cpu().numpy()))
 
     @functools.cached_property
-    def _directory(self) -> torch.Tensor:
+    def _directory(self) -> np.ndarray:
         """The id of the node with each key, for the keys in the range of the local ids."""
         keys = self.own_keys
         directory = self.hosts.empty((self.local_count,), keys.dtype)
@@ -229,4 +234,4 @@ class Shard:
             nodes = route.push(np.arange(len(chunk), dtype=keys.dtype) + (self.first + start))
             directory[route.asked - self.local_first] = nodes
         self.guard.barrier()
-        return self.to_ids(directory)
+        return directory

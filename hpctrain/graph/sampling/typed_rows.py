@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from hpctrain.graph.ops.interface import Ops
-from hpctrain.graph.ops.relabelling import stable_order
+from hpctrain.graph.ops.relabelling import run_starts, stable_order
 from hpctrain.graph.sampling.cache import Sampling, choose_cached
 from hpctrain.graph.sampling.features import read_typed_features
 from hpctrain.graph.sampling.node_rows import NodeRows
@@ -35,7 +35,7 @@ class ByType(NamedTuple):
         """`starts` has the first key of each type, and then the number of nodes."""
         types = torch.bucketize(keys, shard.to_ids(starts[1:-1]), right=True)
         order = stable_order(types)
-        counts = torch.bincount(types, minlength=len(starts) - 1).tolist()
+        counts = run_starts(types[order], len(starts) - 1).diff().tolist()
         numbers = torch.arange(len(keys), dtype=nodes.dtype, device=nodes.device)
         ids, own_keys = (list(one.index_select(0, order).split(counts)) for one in (nodes, keys))
         return cls(ids, own_keys, torch.empty_like(numbers).index_copy_(0, order, numbers))

@@ -11,6 +11,7 @@ import triton
 from hpctrain.graph.ops.gpu import layer_kernels as kernels
 from hpctrain.graph.ops.gpu.launching import launch
 from hpctrain.graph.ops.interface import Dropout, Mean, WeightedSum
+from hpctrain.graph.ops.relabelling import run_starts
 from hpctrain.numerics.torch_random import signed
 
 Gradients = tuple[torch.Tensor | None, ...]
@@ -38,9 +39,8 @@ class Edges:
     def _reversed(self) -> tuple[Edges, torch.Tensor]:
         """The edges from each row to the segments that read it, and their old positions."""
         ordered, order = torch.sort(self.indices, stable=True)
-        rows = torch.arange(self.rows + 1, dtype=ordered.dtype, device=ordered.device)
         segments = torch.searchsorted(self.indptr[1:], order, right=True)
-        return Edges(torch.searchsorted(ordered, rows), segments, len(self.indptr) - 1), order
+        return Edges(run_starts(ordered, self.rows), segments, len(self.indptr) - 1), order
 
     def sums(
         self,
