@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pkgutil
 import sys
 from typing import Any, NamedTuple, NoReturn
@@ -24,9 +25,13 @@ class BuiltIn(NamedTuple):
     # This is a MODULE:FUNCTION that takes a guard, the run's config and the predict settings.
     predict: str = "hpctrain.jobs.built_in:refuse_to_predict"
     extra: str | None = None  # This is the pip extra that installs its libraries.
+    has_own_threads: bool = False  # It is true if kernels run on threads beside those of OpenMP.
 
     def load(self, name: str) -> Any:
         """Import and return the object that `name`, which is `workload` or `predict`, refers to."""
+        if self.has_own_threads and "torch" not in sys.modules:
+            # After each of torch's operations, its idle threads would spin on the kernels' cores.
+            os.environ.setdefault("OMP_WAIT_POLICY", "passive")
         try:
             with collector_paused(name.partition(":")[0] not in sys.modules):
                 return pkgutil.resolve_name(name)
@@ -54,6 +59,7 @@ BUILT_IN = {
         "hpctrain.graph.workload:GraphWorkload",
         GraphPredictSettings,
         "hpctrain.graph.predict:predict",
+        has_own_threads=True,
     ),
     "trees": BuiltIn(
         "boosted trees, with XGBoost or LightGBM",

@@ -18,8 +18,10 @@ from hpctrain.graph.ops.aggregators import AttentionAggregator, SumAggregator, a
 from hpctrain.graph.ops.interface import Aggregation, Attention, Block, Dropout, Inputs, Mean
 from hpctrain.graph.ops.products import Product
 from hpctrain.graph.ops.sampling import NumbaSampling
-from hpctrain.graph.ops.threads import ROWS_PER_THREAD, map_ranges
+from hpctrain.graph.ops.threads import MANY_RANGES, ROWS_PER_THREAD, map_ranges
 from hpctrain.numerics.simd import aligned_empty, padded
+
+_RANGES_WITH_SUMS = 4  # Each of these ranges has its own copy of the weight's gradient.
 
 
 def _tiles(low: int, high: int, size: int = ROWS_PER_THREAD) -> Iterator[slice]:
@@ -66,7 +68,7 @@ class _Layer(torch.autograd.Function):
         if product.uses_torch:  # torch starts its own threads, so all threads share each tile.
             work(0, len(h), ROWS_PER_THREAD * torch.get_num_threads())
         else:
-            map_ranges(work, len(h))
+            map_ranges(work, len(h), MANY_RANGES)
         result = torch.from_numpy(h)
         context.save_for_backward(torch.from_numpy(saved), weight, result, table)
         context.aggregator, context.heads, context.dropout = aggregator, heads, dropout
@@ -166,7 +168,7 @@ def _sum_backward(
             product.write_inputs(span, transposed, width, row_gradient[span])
         return product.parameters(sums)
 
-    parameters = sum(map_ranges(work, product.count))
+    parameters = sum(map_ranges(work, product.count, _RANGES_WITH_SUMS))
     return aggregator.table_gradient(row_gradient) if needs_table else None, parameters, None
 
 
@@ -189,7 +191,11 @@ def _attention_backward(
         return product.parameters(sums), vectors.reshape(2, product.heads, -1)
 
     # Several threads would add to the same rows of the table's gradient.
-    results = [work(0, product.count)] if table_rows else map_ranges(work, product.count)
+    results = (
+        [work(0, product.count)]
+        if table_rows
+        else map_ranges(work, product.count, _RANGES_WITH_SUMS)
+    )
     unpadded = None if table_rows is None else table_gradient[:, : aggregator.in_width]
     return unpadded, *map(sum, zip(*results, strict=True))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ Result = TypeVar("Result")
 
 # Fewer rows are not worth waking a thread for, and more do not fit in a core's cache.
 ROWS_PER_THREAD = 512
+MANY_RANGES = 16  # This is `per_thread` for long work whose ranges cost little to begin.
 
 
 @functools.cache
@@ -21,19 +21,27 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, "hpctrain-kernel")
 
 
-def _thread_ranges(count: int) -> list[tuple[int, int]]:
-    """Split `count` rows into one range for each of torch's threads."""
-    threads = max(1, min(torch.get_num_threads(), count // ROWS_PER_THREAD))
-    return list(itertools.pairwise(count * thread // threads for thread in range(threads + 1)))
+def map_ranges(work: Callable[[int, int], Result], count: int, per_thread: int = 1) -> list[Result]:
+    """Call `work(low, high)` on ranges of `count` rows, in parallel. Return the results in order.
 
-
-def map_ranges(work: Callable[[int, int], Result], count: int) -> list[Result]:
-    """Call `work(low, high)` on each range of rows, in parallel. Return the results in order."""
-    if count < 2 * ROWS_PER_THREAD:
+    With several ranges `per_thread`, a thread on a faster core takes more of them. The ranges
+    depend only on the numbers of rows and threads.
+    """
+    if count < 2 * ROWS_PER_THREAD or (threads := torch.get_num_threads()) == 1:
         return [work(0, count)]
-    first, *others = _thread_ranges(count)
-    futures = [_pool(torch.get_num_threads()).submit(work, *bounds) for bounds in others]
-    return [work(*first), *(future.result() for future in futures)]
+    pieces = min(threads * per_thread, count // ROWS_PER_THREAD)
+    waiting = iter(range(pieces))  # Taking its next item is atomic.
+    results: dict[int, Result] = {}
+
+    def take_ranges() -> None:
+        for piece in waiting:
+            results[piece] = work(count * piece // pieces, count * (piece + 1) // pieces)
+
+    futures = [_pool(threads).submit(take_ranges) for _ in range(min(threads, pieces) - 1)]
+    take_ranges()
+    for future in futures:
+        future.result()
+    return [results[piece] for piece in range(pieces)]
 
 
 def run_kernel(kernel: Callable[..., None], count: int, *arguments: Any) -> None:
