@@ -35,6 +35,7 @@ from common import (
 from quick_graphsage import QUICK_PARTS
 
 ACCURACY = 0.85
+LESS_WORK = ["--sampler", "labor", "--half-features"]
 RELEASE = "c273c3b"
 PEERS = {
     "DistDGL": ["--peer", "distdgl"],
@@ -132,7 +133,7 @@ def compare_steps(args):
     show(figures, "seconds a step, or summed PSS")
     fastest = min(list(PEERS)[1:], key=lambda name: sorted(figures[name])[args.rounds // 2])
     return [
-        check_ratio(figures, "DistDGL", "hpctrain", at_least=2.3),
+        check_ratio(figures, "DistDGL", "hpctrain", at_least=5),
         check_ratio(figures, "DistDGL", "hpctrain over TCP", at_least=2),
         check_ratio(figures, fastest, "hpctrain", at_least=1.9),
         check_ratio(figures, "floor", "2 ranks", at_least=0.7),
@@ -184,12 +185,16 @@ def compare_accuracy(args):
 
     contenders = [
         functools.partial(run_hpctrain, "hpctrain"),
+        functools.partial(run_hpctrain, "hpctrain with less work", *LESS_WORK),
         *(functools.partial(run_peer, name) for name in ("DGL", "PyG")),
     ]
     figures = alternate(contenders, args.rounds)
     show(figures, f"seconds of training to {ACCURACY}")
     fastest = min(("DGL", "PyG"), key=lambda name: sum(figures[name]))
-    return [check_ratio(figures, fastest, "hpctrain", at_least=3)]
+    return [
+        check_ratio(figures, fastest, "hpctrain", at_least=3),
+        check_ratio(figures, fastest, "hpctrain with less work", at_least=10),
+    ]
 
 
 def compare_inference(args):

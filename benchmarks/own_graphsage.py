@@ -1,9 +1,10 @@
 """Measurements of hpctrain's GraphSAGE from inside the ranks. It prints one line of JSON.
 
-own_graphsage.py floor|edges|infer|counts STORE [FLAGS of train graph]
+own_graphsage.py floor|edges|infer|counts|serial STORE [FLAGS of train graph]
 """
 
 import collections
+import functools
 import json
 import statistics
 import sys
@@ -18,6 +19,7 @@ from mpi4py import MPI
 import hpctrain
 from hpctrain.cli.train import parse_train
 from hpctrain.cluster import launcher
+from hpctrain.graph.ops import aggregators, numba_ops, products, threads
 from hpctrain.guard.protocol import transfers
 from hpctrain.guard.protocol.transport import Transport
 
@@ -114,7 +116,34 @@ def counts(run, workload, steps=3):
     }
 
 
-PARTS = {"floor": floor, "edges": edges, "infer": infer, "counts": counts}
+def serial(run, workload, steps=10):
+    """Return the share of a step on one thread that more threads would not share."""
+    shared, depth, shares = [0.0], [0], []
+
+    def timing(function, is_shared):
+        def timed_call(*arguments):
+            start, depth[0] = time.perf_counter(), depth[0] + 1
+            result = function(*arguments)
+            depth[0] -= 1
+            if not depth[0] and is_shared(*arguments):
+                shared[0] += time.perf_counter() - start
+            return result
+
+        return timed_call
+
+    # Where torch multiplies, a tile has ROWS_PER_THREAD rows for each thread.
+    least = threads.ROWS_PER_THREAD * (1 if products.prefers_torch() else 2)
+    ranges = timing(threads.map_ranges, lambda _, count, *more: count >= least)
+    threads.map_ranges = numba_ops.map_ranges = aggregators.map_ranges = ranges
+    products.Product.__call__ = timing(products.Product.__call__, lambda *_: True)
+    for batch in run.steps(list(workload.data.batches(0, 0))[:steps]):
+        shared[0] = 0.0
+        seconds = timed(run, functools.partial(workload.step, run, batch))
+        shares.append(1 - shared[0] / seconds)
+    return {"serial": statistics.median(shares[2:])}
+
+
+PARTS = {"floor": floor, "edges": edges, "infer": infer, "counts": counts, "serial": serial}
 
 if __name__ == "__main__":
     comm = MPI.COMM_WORLD

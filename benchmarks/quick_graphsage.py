@@ -16,12 +16,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from common import (
     AS_ROOT,
+    HERE,
     PARTITION_FLAGS,
     WORK,
     alternate,
     check_ratio,
     fresh,
     graph_file,
+    last_json,
     on_ranks,
     ranks_command,
     show,
@@ -48,11 +50,15 @@ def make_store(release):
         on_ranks(2, "-m", "hpctrain", *words, **release)
 
 
+def model_flags(args):
+    flags = f"--fan-out {args.fan_out} --num-hidden 256 --lr 0.003 --global-batch-size 2000"
+    return [*flags.split(), "--device", "cpu"]
+
+
 def time_steps(args, ranks, *flags, steps=None, name="run", **environment):
     """Return the seconds until the end of the first step, and the median seconds of a step."""
     log, steps = fresh(name) / "metrics.jsonl", steps or args.steps
-    model = f"--fan-out {args.fan_out} --num-hidden 256 --lr 0.003 --global-batch-size 2000"
-    words = ["-m", "hpctrain", "train", "graph", STORE, *model.split(), *flags, "--device", "cpu"]
+    words = ["-m", "hpctrain", "train", "graph", STORE, *model_flags(args), *flags]
     words += ["--num-epochs", 100, "--eval-every", 100, "--out", log.parent]
     command = ranks_command(ranks, *words) if ranks > 1 else [sys.executable, *words]
     start, first, lines = time.perf_counter(), None, []
@@ -122,6 +128,10 @@ def compare_cores(args, release):
     ]
     figures = alternate(contenders, args.rounds)
     show(figures, "seconds a step")
+    for model in ("sage", "gcn", "gat"):
+        words = [HERE / "own_graphsage.py", "serial", STORE, *model_flags(args), "--model", model]
+        share = last_json(on_ranks(1, *words, OMP_NUM_THREADS="1"))["serial"]
+        print(f"{model}: {share:.1%} of a step on one thread is serial")
     return [
         check_ratio(figures, "two jobs, halved", name, at_least=0.9)
         for name in ("2 threads", "2 ranks")

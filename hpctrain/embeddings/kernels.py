@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from hpctrain.numerics.compiled import lean_kernel, mix, prefetch
+from hpctrain.numerics.compiled import lean_kernel, mix
+from hpctrain.numerics.gathering import prefetch_row
 from hpctrain.numerics.keyed import GAMMA
 
 SGD, ADAGRAD, ADAM = range(3)
 BETAS = (0.9, 0.999)
-_AHEAD = 8
+_AHEAD = 16
 
 
 @lean_kernel
@@ -21,11 +22,16 @@ def initialise(ids: np.ndarray, stream: np.uint64, bound: float, out: np.ndarray
 
 @lean_kernel
 def gather(table: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
-    width = table.shape[1]
     for position in range(len(places)):
-        prefetch(table, places[min(position + _AHEAD, len(places) - 1)] * width)
-        for column in range(width):
-            out[position, column] = table[places[position], column] if places[position] >= 0 else 0
+        prefetch_row(table, 0, np.int64(places[min(position + _AHEAD, len(places) - 1)]))
+        target = out[position]
+        if places[position] < 0:
+            for column in range(len(target)):
+                target[column] = 0
+        else:
+            source = table[places[position]]
+            for column in range(len(target)):
+                target[column] = source[column]
 
 
 @lean_kernel
@@ -64,10 +70,12 @@ def update(
     real, width = weights.dtype.type, weights.shape[1]
     step, decay_first, decay_second = real(rate), real(1 - BETAS[0]), real(1 - BETAS[1])
     for position in range(len(places)):
-        upcoming = places[min(position + _AHEAD, len(places) - 1)] * width
-        prefetch(weights, upcoming)
-        prefetch(first, upcoming)
-        prefetch(second, upcoming)
+        upcoming = np.int64(places[min(position + _AHEAD, len(places) - 1)])
+        prefetch_row(weights, 0, upcoming)
+        if kind != SGD:
+            prefetch_row(first, 0, upcoming)
+        if kind == ADAM:
+            prefetch_row(second, 0, upcoming)
         if places[position] < 0:
             continue
         row, gradient = weights[places[position]], gradients[position]
