@@ -131,9 +131,8 @@ def serial(run, workload, steps=10):
 
         return timed_call
 
-    # Where torch multiplies, a tile has ROWS_PER_THREAD rows for each thread.
-    least = threads.ROWS_PER_THREAD * (1 if products.prefers_torch() else 2)
-    ranges = timing(threads.map_ranges, lambda _, count, *more: count >= least)
+    # A whole tile has this many rows for each thread.
+    ranges = timing(threads.map_ranges, lambda _, count, *more: count >= threads.ROWS_PER_THREAD)
     threads.map_ranges = numba_ops.map_ranges = aggregators.map_ranges = ranges
     products.Product.__call__ = timing(products.Product.__call__, lambda *_: True)
     for batch in run.steps(list(workload.data.batches(0, 0))[:steps]):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import torch
 
@@ -89,18 +91,30 @@ class AttentionAggregator(_Aggregator):
         self.backward(tile, out, out[:0], out[:0])
 
     def backward(
-        self, tile: slice, out: np.ndarray, gradient: np.ndarray, table_gradient: np.ndarray
+        self, tile: slice, out: np.ndarray, gradient: np.ndarray, factors: np.ndarray
     ) -> np.ndarray:
         """Do as `forward` does, and return the gradient of the vectors, given that of `out`.
 
-        Add the gradient of the table to `table_gradient`, which has padded rows, or none.
+        Write what `add_to_table` needs to `factors`, unless that is empty.
         """
         edges, vector_gradient = self._edges(tile), np.zeros_like(self._vectors)
         count = np.diff(edges[1]).max(initial=0) + attention.SPARE_ROWS
         # torch aligns its memory to cache lines, and NumPy does not.
         rows = torch.from_numpy(self._vectors).new_zeros(count, self._vectors.shape[1]).numpy()
-        scratch, gradients = np.empty((3, count), out.dtype), (vector_gradient, table_gradient)
+        scratch, gradients = np.empty((3, count), out.dtype), (vector_gradient, factors)
         attention.attend(
             self._table, self._gap, *edges, self._vectors, rows, scratch, out, gradient, *gradients
         )
         return vector_gradient[:, : self.in_width]
+
+    def count_factors(self, first: int, stop: int) -> int:
+        """Return the number of rows of `factors` that a range of output nodes has."""
+        edges = int(self._indptr[stop] - self._indptr[first])
+        return edges + attention.OWN_FACTORS * (stop - first)
+
+    def add_to_table(
+        self, tile: slice, gradient: np.ndarray, factors: np.ndarray, out: np.ndarray
+    ) -> None:
+        """Add a tile's share to the table's gradient `out`, which has padded rows."""
+        arguments = *self._edges(tile), self._vectors, gradient, factors, out
+        map_ranges(functools.partial(attention.add_to_table, *arguments), len(out))

@@ -1,7 +1,8 @@
 """The compiled loop of graph attention: scores, softmax and weighted sums, one node at a time.
 
-Nothing is stored for an edge. The backward pass computes the weights again, which costs less than
-reading the rows from memory. All rows but the table's are padded with zeros to whole cache lines.
+The forward pass stores nothing for an edge. The backward pass computes the weights again, which
+costs less than reading the rows from memory. All rows but the table's are padded with zeros to
+whole cache lines.
 """
 
 import math
@@ -15,6 +16,7 @@ from hpctrain.numerics.gathering import prefetch_row, row_start
 from hpctrain.numerics.simd import LINE_BYTES, MAX_LINES, add_rows, line_length
 from hpctrain.numerics.vectors import add_product, lanes, load, store, total, zeros
 
+OWN_FACTORS = 2  # A node has this many rows of `factors` besides those of its edges.
 SPARE_ROWS = 4  # One for the node's own row, and three because rows are multiplied in fours.
 
 
@@ -31,15 +33,15 @@ def attend(
     out: np.ndarray,
     gradient: np.ndarray,
     vector_gradient: np.ndarray,
-    table_gradient: np.ndarray,
+    factors: np.ndarray,
 ) -> None:
     """Write each head's average of each node's rows to `out`, with the heads side by side.
 
     `vectors` has a row for each head's sources, and then one for each head's destination. `rows`
     is zeroed space for one node's rows and `SPARE_ROWS`, and `scratch` has three rows that long.
 
-    If `gradient`, which is that of `out`, is not empty, this also adds to `vector_gradient`, and to
-    `table_gradient` unless that is empty.
+    If `gradient`, which is that of `out`, is not empty, this also adds to `vector_gradient`. Unless
+    `factors` is empty, it writes those that `add_to_table` needs.
     """
     heads, width, line = len(vectors) // 2, rows.shape[1], zeros(out, LINE_BYTES)
     weights, slopes, terms = scratch[0], scratch[1], scratch[2]
@@ -72,14 +74,52 @@ def attend(
             _dot_products(rows, count, gradient, target, terms)
             own_term = _softmax_backward(weights, count, slopes, terms)
             _add_weighted(rows, count, terms, vector_gradient, source)
-            for index in range(count if len(table_gradient) else 0):
-                row = np.int64(indices[first + index - 1]) if index else own
-                _add_scaled(gradient, target, weights[index], table_gradient, row)
-                _add_scaled(vectors, source, terms[index], table_gradient, row)
-            if len(table_gradient):
-                _add_scaled(vectors, destination, own_term, table_gradient, own)
+            if len(factors):
+                entry = first - indptr[0] + OWN_FACTORS * item
+                for index in range(count):
+                    factors[entry + index, head] = weights[index]
+                    factors[entry + index, heads + head] = terms[index]
+                factors[entry + count, head] = own_term
             terms[0] = own_term
             _add_weighted(rows, one, terms, vector_gradient, destination)
+
+
+@lean_kernel
+def add_to_table(
+    dst_index: np.ndarray,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    vectors: np.ndarray,
+    gradient: np.ndarray,
+    factors: np.ndarray,
+    out: np.ndarray,
+    low: int,
+    high: int,
+) -> None:
+    """Add to the table's gradient, in its rows from `low` up to `high`.
+
+    `factors` has a row for a node's own row, then one for each edge, with the heads' weights and
+    their scores' gradients. The node's last row has the gradients of its terms as a destination.
+    """
+    heads, width, zero = len(vectors) // 2, out.shape[1], zeros(out, LINE_BYTES)
+    for item in range(len(dst_index)):
+        first, count = indptr[item], indptr[item + 1] - indptr[item] + 1
+        entry, start = first - indptr[0] + OWN_FACTORS * item, item * gradient.shape[1]
+        for index in range(count):
+            row = np.int64(indices[first + index - 1]) if index else np.int64(dst_index[item])
+            if first + index + 2 < len(indices) and low <= indices[first + index + 2] < high:
+                prefetch_row(out, 0, np.int64(indices[first + index + 2]))
+            own, last = factors[entry + index], factors[entry + count]
+            for column in range(0, width if low <= row < high else 0, lanes(zero)):
+                sums, scores = load(out, row * width + column, zero), zero
+                for head in range(heads):
+                    at = head * width + column
+                    sums = add_product(sums, load(gradient, start + at, zero), own[head])
+                    scores = add_product(scores, load(vectors, at, zero), own[heads + head])
+                for head in range(0 if index else heads):
+                    values = load(vectors, (heads + head) * width + column, zero)
+                    scores = add_product(scores, values, last[head])
+                store(out, row * width + column, add_product(sums, scores, out.dtype.type(1)))
 
 
 @helper
@@ -154,13 +194,3 @@ def _add_weighted(
             lines = min(MAX_LINES, (width - column) // per_line)
             starts = target + column, first * width + column, first
             add_rows(out, rows, weights, starts, 1, mask, lines)
-
-
-@helper
-def _add_scaled(source: np.ndarray, start: int, factor: Any, out: np.ndarray, row: int) -> None:
-    """Add `factor` times the elements of `source` from `start` on to a row of `out`."""
-    column, zero = 0, zeros(out, LINE_BYTES)
-    while column < out.shape[1]:
-        target, values = row * out.shape[1] + column, load(source, start + column, zero)
-        store(out, target, add_product(load(out, target, zero), values, factor))
-        column += lanes(zero)

@@ -6,6 +6,7 @@ CPU's cache. Each thread takes its own range of tiles.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -177,27 +178,39 @@ def _attention_backward(
 ) -> tuple[Any, ...]:
     """Return the gradients of the table, of the weight and bias together, and of the vectors."""
     transposed, width, dtype = product.transposed_weight(1), product.part_width, product.dtype
-    table_gradient = np.zeros((table_rows or 0, width), dtype)
+    heads, table_gradient = product.heads, np.zeros((table_rows or 0, width), dtype)
+    sums, vectors = np.zeros((), dtype), np.zeros((), dtype)
 
-    def work(low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
-        shape = min(ROWS_PER_THREAD, high - low), product.heads * width
-        scratch, sums = [aligned_empty(*shape, dtype) for _ in range(2)], product.new_sums()
-        vectors = np.zeros((2 * product.heads, aggregator.in_width), dtype)
-        for tile in _tiles(low, high):
+    def work(
+        span: slice, gradients: np.ndarray, factors: np.ndarray, low: int, high: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Take a range of `span`. Its results are kept in the two arrays, unless they are empty."""
+        shape = min(ROWS_PER_THREAD, high - low), heads * width
+        scratch, own_sums = [aligned_empty(*shape, dtype) for _ in range(2)], product.new_sums()
+        own_vectors = np.zeros((2 * heads, aggregator.in_width), dtype)
+        for tile in _tiles(span.start + low, span.start + high):
             rows, row_gradient = (array[: tile.stop - tile.start] for array in scratch)
+            if len(gradients):
+                row_gradient = gradients[tile.start - span.start :][: len(rows)]
             product.write_inputs(tile, transposed, width, row_gradient)
-            vectors += aggregator.backward(tile, rows, row_gradient, table_gradient)
-            product.add_parameters(tile, rows, sums)
-        return product.parameters(sums), vectors.reshape(2, product.heads, -1)
+            own_factors = factors[aggregator.count_factors(span.start, tile.start) :]
+            own_vectors += aggregator.backward(tile, rows, row_gradient, own_factors)
+            product.add_parameters(tile, rows, own_sums)
+        return product.parameters(own_sums), own_vectors.reshape(2, heads, -1)
 
-    # Several threads would add to the same rows of the table's gradient.
-    results = (
-        [work(0, product.count)]
-        if table_rows
-        else map_ranges(work, product.count, _RANGES_WITH_SUMS)
-    )
-    unpadded = None if table_rows is None else table_gradient[:, : aggregator.in_width]
-    return unpadded, *map(sum, zip(*results, strict=True))
+    # Many nodes add to each row of the table's gradient. So the threads first share a span of the
+    # nodes, and then share the table's rows.
+    size = ROWS_PER_THREAD * torch.get_num_threads() if table_rows else max(1, product.count)
+    for span in _tiles(0, product.count, size) if product.count else [slice(0, 0)]:
+        kept = slice(span.start, span.stop if table_rows else span.start)
+        gradients = aligned_empty(kept.stop - kept.start, heads * width, dtype)
+        factors = np.empty((aggregator.count_factors(kept.start, kept.stop), 2 * heads), dtype)
+        share = functools.partial(work, span, gradients, factors)
+        for own_sums, own_vectors in map_ranges(share, span.stop - span.start, _RANGES_WITH_SUMS):
+            sums, vectors = sums + own_sums, vectors + own_vectors
+        if table_rows:
+            aggregator.add_to_table(span, gradients, factors, table_gradient)
+    return None if table_rows is None else table_gradient[:, : aggregator.in_width], sums, vectors
 
 
 class NumbaOps(NumbaSampling):
