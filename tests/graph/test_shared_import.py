@@ -14,7 +14,7 @@ from hpctrain.graph.partition.draft import SavedArray
 from hpctrain.graph.partition.workspace import ArrayFile, Ranges, Workspace
 from hpctrain.graph.partition.writer import partition
 from hpctrain.graph.settings import PartitionSettings, SourceSettings
-from hpctrain.graph.sources import sharing
+from hpctrain.graph.sources import node_tables, sharing
 from hpctrain.graph.sources.opening import open_source
 from hpctrain.numerics import keyed
 from hpctrain.storage import files
@@ -173,6 +173,34 @@ def test_the_ranks_share_the_users_ids_and_name_the_first_unknown_one(
         InputError, match=rf'0.csv, line 702: node "?{first}"? is not in .*\(3 such'
     ):
         imported(comm, source, shared / "refused")
+
+
+@pytest.mark.mpi
+def test_the_ranks_share_a_table_of_nodes_and_name_a_bad_labels_line(comm, shared, monkeypatch):
+    def write(typo):
+        rows = [f"n{row},{row % 7}.5,{('train', 'val')[row % 2]}\n" for row in range(900)]
+        rows[700] = rows[700].replace(".5", typo)
+        (shared / "nodes.csv").write_text("".join(["id,label,split\n", *rows]))
+        (shared / "edges.csv").write_text("src,dst\nn1,n2\nn899,n0\n")
+
+    def piece_of(turn, *others):
+        turns.append(turn)
+        return original(turn, *others)
+
+    shrink(monkeypatch, spill=False)
+    turns, original = [], node_tables._piece_of
+    monkeypatch.setattr(node_tables, "_piece_of", piece_of)
+    reading = {"nodes": (str(shared / "nodes.csv"),), "edges": (str(shared / "edges.csv"),)}
+    on_rank_0(comm, lambda _: write(".5"))
+    imported(comm, None, shared / "store", reading)
+    assert turns == list(range(comm.rank, comm.allreduce(len(turns)), comm.size)) != []
+    columns, _ = read_with_h5py(shared / "store")
+    np.testing.assert_array_equal(columns["labels"][:, 0], np.arange(900) % 7 + 0.5)
+    np.testing.assert_array_equal(columns["split"], np.arange(900) % 2 + 1)
+    comm.barrier()
+    on_rank_0(comm, lambda _: write(".5x"))
+    with pytest.raises(InputError, match=r"nodes.csv, line 702: '0.5x' in column 'label'"):
+        imported(comm, None, shared / "refused", reading)
 
 
 @pytest.mark.mpi

@@ -40,9 +40,9 @@ def partition(
     remedy = "Give all nodes the same copy of the graph."
     agreement.require_same(guard, {source.name: source.identity(whole=False)}, remedy)
     times = source.file_times() if guard.rank == 0 else {}
-    source.survey(guard)
     if guard.rank == 0:
         _check_target(out, overwrite)
+    source.survey(guard)
     source.find_edge_ids(guard)
     settings = dataclasses.replace(settings, num_parts=settings.num_parts or guard.size)
     version = guard.broadcast(source.version() if guard.rank == 0 else None)

@@ -130,7 +130,7 @@ def failing_together(guard: Guard) -> Iterator[None]:
         raise error if error and str(error) == first else InputError(first)
 
 
-def _in_rounds(guard: Guard, read: Callable[[Turns], Iterator[T | None]]) -> Iterator[T | None]:
+def in_rounds(guard: Guard, read: Callable[[Turns], Iterator[T | None]]) -> Iterator[T | None]:
     """Yield a chunk or None in each round, so that rank order is file order. Collective."""
     turns = read(functools.partial(is_turn_of, guard.rank, guard.size))
     while True:
@@ -177,7 +177,7 @@ def _read_set(
 ) -> Iterator[list[np.ndarray]]:
     reader, nothing = edge_set.reader, Edges([np.empty(0, np.int64)] * 2, lambda side, edge: "")
     firsts, dangling, lacking = [], 0, set[str]()
-    rounds = _in_rounds(guard, lambda mine: reader.edges(mine, ends[0].count))
+    rounds = in_rounds(guard, lambda mine: reader.edges(mine, ends[0].count))
     for number, found in enumerate(rounds):
         edges = found or nothing
         rows = [
@@ -240,7 +240,7 @@ def read_features(
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yield some float32 rows in each round, after the number of the first. Collective."""
     done = 0
-    for chunk in _in_rounds(guard, source.features):
+    for chunk in in_rounds(guard, source.features):
         raw = np.empty((0, width)) if chunk is None else chunk
         counts = guard.allgather(len(raw))
         first, done = done + sum(counts[: guard.rank]), done + sum(counts)

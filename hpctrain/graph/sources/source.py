@@ -178,7 +178,7 @@ class Source(abc.ABC):
         self._trained = trained
 
     def survey(self, guard: Guard) -> None:  # noqa: B027
-        """Infer the columns' types from all rows, or verify the large arrays. Collective."""
+        """Read the nodes' tables, except their features, or verify the arrays. Collective."""
 
     def find_edge_ids(self, guard: Guard) -> None:  # noqa: B027
         """Give rank 0 the ids of the nodes that no file lists, after `survey`. Collective."""

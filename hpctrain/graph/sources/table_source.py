@@ -6,11 +6,10 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import name_two_kinds
@@ -20,10 +19,8 @@ from hpctrain.graph.sources.columns import Columns
 from hpctrain.graph.sources.edge_ids import ids_of_edges, search_edges, union
 from hpctrain.graph.sources.end_columns import is_guessed, user_and_item
 from hpctrain.graph.sources.ids import NodeIds
+from hpctrain.graph.sources.node_tables import Contents, Piece, contents_of, read_pieces
 from hpctrain.graph.sources.source import Edges, Members, Source
-from hpctrain.graph.sources.split_columns import (
-    splits_of,
-)
 from hpctrain.guard import Guard
 from hpctrain.tables import labels
 from hpctrain.tables.cells import Batch, is_text
@@ -35,15 +32,6 @@ from hpctrain.tables.formats.opening import open_table
 from hpctrain.tables.formats.streams import AnyPath
 from hpctrain.tables.formats.typed import ArrowTable
 from hpctrain.tables.table import Table, Turns, chained
-
-
-class _Contents(NamedTuple):
-    """What has been read from a table: everything except its features."""
-
-    columns: Columns
-    ids: NodeIds
-    labels: labels.Labels | None
-    splits: dict[str, np.ndarray]  # Each split has a mask of the table's rows.
 
 
 class TableSource(Source):
@@ -64,6 +52,7 @@ class TableSource(Source):
         self.files, self._edge_paths = list(edges), edges
         asked = [settings.id, settings.split, *settings.label, *type_names]
         self._tables: dict[str, Columns] = {}
+        self._pieces: dict[str, list[Piece]] = {}
         for role, path in tables.items():
             parts = Files([str(path)], settings, *asked) if os.path.isdir(str(path)) else None
             table = as_one_table(str(path), parts) if parts else open_table(path, settings, asked)
@@ -97,6 +86,7 @@ class TableSource(Source):
                 f"{self.name} has no features: {given.table.describe()}, and none holds numbers.\n"
                 "Give columns of numbers. If the file only lists the nodes, pass it as --nodes."
             )
+        self._pieces = {role: read_pieces(guard, one) for role, one in self._tables.items()}
 
     def follow(self, trained: Mapping[str, Any]) -> None:
         super().follow(trained)
@@ -158,7 +148,7 @@ class TableSource(Source):
                 f"go from {ends}.\nName the two columns with --src and --dst."
             )
 
-    def _ids_of_edges(self, labelled: _Contents | None) -> NodeIds:
+    def _ids_of_edges(self, labelled: Contents | None) -> NodeIds:
         known = labelled.ids if labelled else NodeIds("", 0)
         values = pa.array(np.arange(known.count)) if known.values is None else known.values
         found = ids_of_edges(self.name, self.edge_ids, values)
@@ -183,7 +173,10 @@ class TableSource(Source):
         return found.ids
 
     def _nodes(self) -> tuple[NodeIds, labels.Labels | None, Mapping[str, Members]]:
-        read = {role: self._read(columns) for role, columns in self._tables.items()}
+        read = {
+            role: contents_of(columns, self._pieces.pop(role), self._label_task)
+            for role, columns in self._tables.items()
+        }
         main, listed = self._main, read.get("nodes")
         ids = read[main.role].ids if main else self._ids_of_edges(read.get("labels"))
         if main and main.id is None and listed and self._follows_nodes(read[main.role], listed):
@@ -225,7 +218,7 @@ class TableSource(Source):
             self.schema["features"] = list(map(list, zip(names, widths, strict=True)))
         return ids, found, members
 
-    def _follows_nodes(self, nameless: _Contents, nodes: _Contents) -> bool:
+    def _follows_nodes(self, nameless: Contents, nodes: Contents) -> bool:
         """Whether rows that have no id are in the node table's order, not in that of the ids."""
         name, order = nameless.columns.table.name, self.settings.row_order
         _require_as_many(nameless, nodes.ids)
@@ -237,7 +230,7 @@ class TableSource(Source):
             )
         return order != "id"
 
-    def _rows_of(self, contents: _Contents, ids: NodeIds, nodes: _Contents | None) -> np.ndarray:
+    def _rows_of(self, contents: Contents, ids: NodeIds, nodes: Contents | None) -> np.ndarray:
         """Return the node of each of a table's rows."""
         own_ids = contents.ids
         if contents.columns is self._main:
@@ -256,32 +249,8 @@ class TableSource(Source):
             )
         return rows
 
-    def _read(self, columns: Columns) -> _Contents:
-        table, count = columns.table, 0
-        if isinstance(table, ArrayTable) and not table.names and columns.role == "features":
-            return _Contents(columns, NodeIds(table.name, table.array.shape[0]), None, {})
-        ids, label_batches = [], []
-        splits: dict[str, list[np.ndarray]] = {}
-        for batch in table.batches():
-            count += len(batch)
-            if columns.id is not None:
-                ids.append(_ids_of(batch, columns.id))
-            if columns.labels:
-                cells = [batch.columns[column] for column in columns.labels]
-                titles = [batch.titles[column] for column in columns.labels]
-                label_batches.append(Batch(cells, titles, batch.place, batch.notation))
-            for split, mask in splits_of(batch, columns.split, columns.masks):
-                splits.setdefault(split, []).append(mask)
-        found, where = None, table.name
-        if label_batches:
-            names = [table.names[column] for column in columns.labels] if table.names else []
-            found = labels.node_labels(where, label_batches, self._label_task, names)
-        own_ids = NodeIds.of(where, pa.concat_arrays(ids)) if ids else NodeIds(where, count)
-        masks = {split: np.concatenate(parts) for split, parts in splits.items()}
-        return _Contents(columns, own_ids, found, masks)
 
-
-def _require_as_many(nameless: _Contents, ids: NodeIds) -> None:
+def _require_as_many(nameless: Contents, ids: NodeIds) -> None:
     if nameless.ids.count != ids.count:
         raise InputError(
             f"{nameless.ids.origin} has {nameless.ids.count:,} rows and no ids, but {ids.origin} "
@@ -310,10 +279,3 @@ class _Transposed(Table):
                 first += chunk.shape[1]
 
         return chained(readers(), mine)
-
-
-def _ids_of(batch: Batch, column: int) -> pa.Array:
-    ids = batch.verbatim(column).fill_null("").cast(pa.large_string())
-    if (row := pc.index(ids, "").as_py()) >= 0:
-        raise InputError(f"{batch.place(row)} has no id.\nGive it one, or remove the row.")
-    return ids

@@ -112,19 +112,19 @@ class Npy(Array):
                 self._start += file.tell()
             self._open, self._member = self._member.open, None
 
-    def _values(self, file: IO[bytes], start: int, count: int) -> np.ndarray:
+    def _values(self, file: Any, start: int, count: int, out: Any = None) -> np.ndarray:
         if self.dtype.hasobject:
             raise InputError(
                 f"{self.name} holds pickled objects, which are never loaded.\n"
                 "Save it as a plain array of numbers or text."
             )
         file.seek(self._start + start * self.dtype.itemsize)
-        data = file.read(size := count * self.dtype.itemsize)
-        if len(data) < size:
+        out = np.empty(count, self.dtype) if out is None else out
+        if file.readinto(out.view(np.uint8)) < out.nbytes:
             raise EOFError("it ends early")
         if start + count == math.prod(self.shape):
             file.read(1)  # Reading to the end verifies a compressed file's checksum.
-        return np.frombuffer(data, self.dtype)
+        return out
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Callable[[int, int], np.ndarray]]:
@@ -150,8 +150,10 @@ class Npy(Array):
                     values = self._values(files[0], first * height, length * height)
                     yield first, values.reshape(-1, height).T
                 else:
-                    starts = zip(files, range(first, height * count, count), strict=True)
-                    yield first, np.stack([self._values(file, at, length) for file, at in starts])
+                    chunk = np.empty((height, length), self.dtype)
+                    for row, file in enumerate(files):
+                        self._values(file, row * count + first, length, chunk[row])
+                    yield first, chunk
 
 
 def open_npy(path: streams.AnyPath) -> Array:
