@@ -26,6 +26,7 @@ class Model(nn.Module):
         super().__init__()
         self.kind, self.has_weights = about["model"], about["has_edge_weights"]
         self.schema = about["schema"]
+        self.labels = about["labels"] if about["task"] == "regression" else None
         self.names = [entry["name"] for entry in about["node_types"]]
         self.edge_types = [tuple(entry) for entry in about["edge_types"]]
         self.is_typed = self.names != [""]
@@ -104,6 +105,8 @@ class Model(nn.Module):
         h = torch.cat(rows)
         for index in range(len(self.convs)):
             h = self._apply_layer(index, h.relu() if index else h, sizes, edges, weights)
+        if self.labels:  # The layers were trained on standardised labels.
+            h = h * h.new_tensor(self.labels["spread"]) + h.new_tensor(self.labels["centre"])
         return dict(zip(self.names, h.split(sizes), strict=True)) if self.is_typed else h
 
     def _apply_layer(self, index, h, sizes, edges, weights):

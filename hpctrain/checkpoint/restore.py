@@ -20,7 +20,15 @@ from hpctrain.checkpoint.reader import (
     explain_fallback,
     first_sound,
 )
-from hpctrain.checkpoint.state import Leaf, Parts, RandomState, put_back, spec_in, take_apart
+from hpctrain.checkpoint.state import (
+    Leaf,
+    Parts,
+    RandomState,
+    Restored,
+    put_back,
+    spec_in,
+    take_apart,
+)
 from hpctrain.errors import InputError
 from hpctrain.guard import Guard
 from hpctrain.guard.protocol.values import Spec, storage_of
@@ -130,7 +138,8 @@ class _Loader:
         live = self._live.sharded.get(node["sharded"])
         if live is None:
             raise InputError(f"the state's {node['sharded']} was saved as Sharded.\n{_REMEDY}")
-        return as_table(node, reshard.my_rows(self._guard, self._checkpoint, node, live))
+        table = as_table(node, reshard.my_rows(self._guard, self._checkpoint, node, live))
+        return Restored(table.ids, table.values)
 
 
 def _address(leaf: Leaf) -> int | None:

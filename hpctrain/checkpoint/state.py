@@ -66,6 +66,10 @@ class Sharded:
         return {"values": self.values}
 
 
+class Restored(Sharded):
+    """Rows that a resume has read for one table. Nothing else holds them, so it may keep them."""
+
+
 @dataclass
 class Leaf:
     """A dense array or tensor in the state."""

@@ -26,12 +26,18 @@ class DeviceRows:
             for name, column in columns.items()
         }
 
+    def enlarge(self, room: int) -> None:
+        for name, old in self._columns.items():
+            self._columns[name] = old.new_zeros(room + 1, old.shape[1])
+            self._columns[name][: self._count] = old[: self._count]
+
     def add_new(self, columns: dict[str, np.ndarray], count: int) -> None:
         """Copy the rows that the table has gained since the last call."""
         for name, column in self._columns.items() if count > self._count else ():
             column[self._count : count].copy_(torch.from_numpy(columns[name][self._count : count]))
         self._count = count
 
+    @torch.inference_mode(False)
     def index_of(self, ids: np.ndarray) -> DeviceIndex:
         """Return an index of the rows' `ids`, which begin with those of the last call."""
         if len(new := ids[len(self._index) :]):

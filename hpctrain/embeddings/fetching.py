@@ -15,6 +15,7 @@ from hpctrain.embeddings.messages import exchange_arrays, exchange_tensors
 from hpctrain.embeddings.modules import Fetched, ShardedEmbedding
 from hpctrain.embeddings.table import GrowingTable
 from hpctrain.guard import Guard
+from hpctrain.text import say
 from hpctrain.training.device_routes import send_rows
 from hpctrain.training.devices import fits_on
 from hpctrain.training.tensor_routes import DeviceRoute
@@ -102,7 +103,12 @@ def _reply(
 
 
 def _place(guard: Guard, module: ShardedEmbedding) -> None:
-    module._table.move_to(module._device, functools.partial(fits_on, guard, module._device))
+    fits = functools.partial(fits_on, guard, module._device)
+    if module._table.move_to(module._device, fits) and guard.rank == 0:
+        say(
+            "warning: a table's rows do not fit in half of the GPU's free memory, so they are kept "
+            "on the host.\nEach step now copies its rows. More ranks would have room for them."
+        )
 
 
 def _may_grow(guard: Guard, module: ShardedEmbedding) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from hpctrain.checkpoint import Sharded
+from hpctrain.checkpoint.state import Restored
 from hpctrain.embeddings import kernels
 from hpctrain.embeddings.device_rows import DeviceRows
 from hpctrain.embeddings.index import Index
@@ -53,8 +54,9 @@ class Table(abc.ABC):
         names = ("weight", *OPTIMIZERS[self.shape.optimizer])
         return {name: np.zeros((room, self.shape.dim), self.shape.dtype) for name in names}
 
+    @staticmethod
     @abc.abstractmethod
-    def owners(self, ids: np.ndarray, ranks: int) -> np.ndarray: ...
+    def owners(ids: np.ndarray, ranks: int) -> np.ndarray: ...
 
     @abc.abstractmethod
     def owners_on_gpu(self, ids: torch.Tensor, ranks: int) -> torch.Tensor: ...
@@ -73,15 +75,27 @@ class Table(abc.ABC):
     @abc.abstractmethod
     def _ids(self) -> np.ndarray: ...
 
-    def move_to(self, device: torch.device, fits: Callable[[int], bool]) -> None:
-        """Keep the rows on a GPU if their bytes fit there. Call it again after the table grows."""
+    @torch.inference_mode(False)  # Training could not change tensors that were made in that mode.
+    def move_to(self, device: torch.device, fits: Callable[[int], bool]) -> bool:
+        """Keep the rows on a GPU if their bytes fit there. Call it again after the table grows.
+
+        Return True if they have not fitted, for the first time.
+        """
+        is_news = False
         if self._placed != (placed := (device, len(self.columns["weight"]))):
-            self._leave_device()
-            self._placed, index_bytes = placed, 0 if self.shape.rows else _INDEX_BYTES
-            if device.type == "cuda" and fits(placed[1] * (self.shape.row_bytes + index_bytes)):
-                self._on_device = DeviceRows(self.columns, device)
+            size = placed[1] * (self.shape.row_bytes + (0 if self.shape.rows else _INDEX_BYTES))
+            is_moving = self._placed is None or self._placed[0] != device
+            if self._on_device and not is_moving and fits(size):
+                self._on_device.enlarge(placed[1])
+            else:
+                is_news = is_moving or bool(self._on_device)
+                self._leave_device()
+                if device.type == "cuda" and fits(size):
+                    self._on_device = DeviceRows(self.columns, device)
+            self._placed = placed
         if self._on_device:
             self._on_device.add_new(self.columns, self.count)
+        return is_news and device.type == "cuda" and not self._on_device
 
     def _leave_device(self) -> None:
         if self._on_device:
@@ -116,7 +130,7 @@ class Table(abc.ABC):
         return {"rows": rows, "steps": self.steps, "size": self.shape.rows}
 
     def load(self, state: dict[str, Any]) -> None:
-        """Use the saved arrays as the table's own, without copying them."""
+        """Copy the saved rows. A resume gives the table its arrays, to save that memory."""
         rows = state["rows"]
 
         def form(columns: dict[str, np.ndarray], size: int | None) -> str:
@@ -126,8 +140,9 @@ class Table(abc.ABC):
         saved, own = form(rows.values, state["size"]), form(self.columns, self.shape.rows)
         if saved != own:
             raise InputError(f"a table was saved as {saved}, but is now {own}.\nChange it back.")
-        self.columns = {name: np.ascontiguousarray(column) for name, column in rows.values.items()}
-        self.steps, self.count, self._loaded = state["steps"], len(rows.ids), rows.ids
+        take: Any = np.ascontiguousarray if isinstance(rows, Restored) else np.array
+        self.columns = {name: take(column) for name, column in rows.values.items()}
+        self.steps, self.count, self._loaded = state["steps"], len(rows.ids), take(rows.ids)
         self.is_settled, self._on_device, self._placed = False, None, None
 
 
@@ -138,8 +153,9 @@ class FixedTable(Table):
     constant stride are therefore spread evenly too.
     """
 
-    def owners(self, ids: np.ndarray, ranks: int) -> np.ndarray:
-        return (ids + self._rotations(ids // ranks, ranks)) % ranks
+    @staticmethod
+    def owners(ids: np.ndarray, ranks: int) -> np.ndarray:
+        return (ids + FixedTable._rotations(ids // ranks, ranks)) % ranks
 
     def owners_on_gpu(self, ids: torch.Tensor, ranks: int) -> torch.Tensor:
         return (ids + torch_random.shift(torch_random.bits(ids // ranks, _OWNERS), 33)) % ranks
@@ -186,7 +202,12 @@ class GrowingTable(Table):
         self._seen, self._times = Index(0), np.empty(0, np.int64)
         self._busiest = 0
 
-    def owners(self, ids: np.ndarray, ranks: int) -> np.ndarray:
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the guard, which `afford` holds, out of a copy."""
+        return {name: value for name, value in vars(self).items() if name != "afford"}
+
+    @staticmethod
+    def owners(ids: np.ndarray, ranks: int) -> np.ndarray:
         return (keyed.bits(_OWNERS, ids) >> np.uint64(1)).view(np.int64) % ranks
 
     def owners_on_gpu(self, ids: torch.Tensor, ranks: int) -> torch.Tensor:

@@ -240,7 +240,8 @@ class GraphSettings(StorageSettings, NeuralSettings):
                 f"--num-layers is {self.num_layers}, but --fan-out has {len(self.fan_out)} numbers."
                 "\nGive one number a layer."
             )
-        if self.model in ("gat", "rgat") and self.num_hidden % self.num_heads:
+        has_heads = self.model in ("gat", "rgat") and self.num_layers > 1
+        if has_heads and self.num_hidden % self.num_heads:
             raise InputError(
                 f"--num-hidden {self.num_hidden} cannot be shared by {self.num_heads} heads.\n"
                 "Make it a multiple of --num-heads."

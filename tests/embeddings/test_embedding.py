@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -184,3 +186,28 @@ def test_the_order_of_an_epoch_is_a_permutation_that_mixes(count):
     order = keyed.shuffled(keyed.key(count), count, np.arange(count))
     assert sorted(order) == list(range(count))
     assert count < 99 or abs(np.corrcoef(order, np.arange(count))[0, 1]) < 0.05
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("rows", [40, None])
+def test_a_copy_of_a_table_does_not_change_with_it(comm, rows):
+    def looked_up(table):
+        fetch_rows(guard, table, {table: ids})
+        return table(ids)
+
+    def train(table):
+        looked_up(table).sum().backward()
+        update_rows(guard, table)
+
+    ids, (table, loaded) = torch.arange(9), (ShardedEmbedding(2, rows=rows) for _ in range(2))
+    with Guard(comm) as guard:
+        train(table)
+        before, twin = looked_up(table).detach(), copy.deepcopy(table)
+        snapshot = copy.deepcopy(table.state_dict())
+        loaded.load_state_dict(table.state_dict())
+        for _ in range(2):
+            train(table)
+            assert not torch.equal(looked_up(table), before)
+            table.load_state_dict(snapshot)
+        for one in (table, loaded, twin):
+            assert torch.equal(looked_up(one), before)

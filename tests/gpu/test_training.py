@@ -161,6 +161,8 @@ def test_ids_that_have_rows_stay_on_the_gpu(comm, gpu, options):
     def trained(device):
         table, results, read = ShardedEmbedding(2, **options).to(device), [], []
         with Guard(comm) as guard:
+            with torch.inference_mode():  # A script may validate before it trains.
+                fetch_rows(guard, table, {table: torch.arange(3).to(device)})
             for count in (300, 300, 301, 302, 3, 300):  # The index sorts recent ids apart.
                 ids = (torch.arange(count).repeat(2) * -7 - comm.rank).to(device)
                 before = gpu and gpu.counts["bytes read"]
@@ -177,6 +179,25 @@ def test_ids_that_have_rows_stay_on_the_gpu(comm, gpu, options):
     results, read = trained("cuda")
     torch.testing.assert_close(results, trained("cpu")[0])
     assert read[-1] == read[-2]
+
+
+def test_a_table_grows_on_the_gpu_until_it_warns_that_it_has_left(comm, gpu, monkeypatch, capfd):
+    def grow(first):
+        ids = torch.arange(first, first + 1000).cuda()
+        fetch_rows(guard, table, {table: ids})
+        table(ids).sum().backward()
+        update_rows(guard, table)
+
+    table = ShardedEmbedding(64).cuda()
+    with Guard(comm) as guard:
+        for first in range(0, 6000, 1000):
+            grow(first)
+        assert not gpu or gpu.counts["bytes read"] < 64 * 6000  # A row has 512 bytes.
+        assert "kept on the host" not in capfd.readouterr().err
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
+        for first in range(6000, 20000, 1000):
+            grow(first)
+    assert comm.bcast(capfd.readouterr().err).count("kept on the host") == 1
 
 
 @pytest.mark.parametrize(

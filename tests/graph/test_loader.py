@@ -59,3 +59,13 @@ def test_a_feature_too_large_for_float16_is_refused(comm, shared):
     graph = random_graph() | {"x": np.full((300, 1), 1e5)}
     with pytest.raises(InputError, match="float16 cannot hold"), Guard(comm) as guard:
         Graph(guard, write_store(guard, graph, shared / "store"), half_features=True)
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1e-9, 0), (1, 5000)])
+def test_features_that_float16_would_blur_get_a_warning(comm, shared, capfd, scale, shift):
+    graph = random_graph()
+    graph["x"][:, 2] = graph["x"][:, 2] * scale + shift
+    with Guard(comm) as guard:
+        Graph(guard, write_store(guard, graph, shared / "store"), half_features=True)
+    is_warned = "much of 1 feature, such as feature 2" in comm.bcast(capfd.readouterr().err)
+    assert is_warned == ((scale, shift) != (1, 0))

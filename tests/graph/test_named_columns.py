@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from graphs import random_graph
 from support import ROOT, call
 from typed_graphs import read_store
 
@@ -124,3 +125,19 @@ def test_the_exported_model_encodes_a_tables_columns_as_the_import_did(monkeypat
     x = load("exported").encode(dict(pd.read_csv("nodes.csv").items()))
     stored = read_store("run/store")[1][""].rename(index=int).sort_index()
     np.testing.assert_allclose(x, stored.drop(columns=["y", "split"]), rtol=1e-6)
+
+
+@pytest.mark.long
+def test_an_exported_regression_gives_the_values_of_predict(monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(ROOT / "examples"), *sys.path])
+    from pyg_model import load
+
+    graph = random_graph()
+    np.savez("g.npz", **graph | {"y": 5e4 + 999.5 * graph["x"][:, 0]})
+    run(f"train graph g.npz {SMALL} --out run")
+    run("export run --out exported")
+    run("predict run --out predicted.csv")
+    model = load("exported")
+    x = torch.from_numpy(graph["x"]).to(next(model.parameters()))
+    outputs = model(x, torch.from_numpy(graph["edge_index"])).detach()[:, 0]
+    np.testing.assert_allclose(outputs, pd.read_csv("predicted.csv")["prediction"], rtol=1e-5)

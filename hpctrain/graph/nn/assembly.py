@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from hpctrain.errors import InputError
 from hpctrain.graph.nn.inference import Inference
@@ -15,6 +16,7 @@ from hpctrain.graph.nn.relational_model import RelationalNetwork
 from hpctrain.graph.nn.typed_inputs import TypedInputs
 from hpctrain.graph.ops.interface import Ops
 from hpctrain.graph.sampling.cache import Sampling
+from hpctrain.graph.sampling.features import warn_of_rounding
 from hpctrain.graph.sampling.node_rows import NodeRows
 from hpctrain.graph.sampling.relations import RelationLists
 from hpctrain.graph.sampling.replica import replicate
@@ -53,6 +55,8 @@ class Assembly:
     ) -> None:
         self._ops, self._settings, types = ops, settings, store.types
         self._features = load_features(shard, ops, store, settings, sampling)
+        if settings.dtype == "bfloat16" and shard.guard.rank == 0:
+            warn_of_rounding(store, torch.bfloat16, "--dtype bfloat16")
         self._types = types
         self.learnt = None
         if settings.embedding_dim:

@@ -173,6 +173,7 @@ def _sum_backward(
     return aggregator.table_gradient(row_gradient) if needs_table else None, parameters, None
 
 
+@np.errstate(all="ignore")
 def _attention_backward(
     aggregator: AttentionAggregator, product: _ProductGradients, table_rows: int | None
 ) -> tuple[Any, ...]:
@@ -181,6 +182,7 @@ def _attention_backward(
     heads, table_gradient = product.heads, np.zeros((table_rows or 0, width), dtype)
     sums, vectors = np.zeros((), dtype), np.zeros((), dtype)
 
+    @np.errstate(all="ignore")  # The run reports divergence, with its remedy.
     def work(
         span: slice, gradients: np.ndarray, factors: np.ndarray, low: int, high: int
     ) -> tuple[np.ndarray, np.ndarray]:

@@ -10,8 +10,10 @@ import torch
 
 from hpctrain.errors import InputError
 from hpctrain.graph.store import Store, feature_dataset
+from hpctrain.text import counted, say
 
 _CHUNK_VALUES = 1 << 22
+_SAMPLE_VALUES, _LEAST_SAMPLE = 1 << 18, 32
 
 
 class DiskFeatures:
@@ -69,6 +71,26 @@ def read_typed_features(
         done += count
 
 
+def warn_of_rounding(store: Store, dtype: torch.dtype, flag: str) -> None:
+    """Warn if `dtype` would blur a feature, as it does tiny ones and those far from 0."""
+    for number, entry in enumerate(store.types.node_types):
+        name, rows = feature_dataset(number, len(store.types.names)), np.empty(0)
+        for file, _, _ in store.pieces(0, 1) if entry.features else ():
+            rows = file[name][: max(_LEAST_SAMPLE, _SAMPLE_VALUES // entry.features)]
+        if len(rows) < _LEAST_SAMPLE:
+            continue
+        errors = np.abs(torch.from_numpy(rows).to(dtype).float().numpy() - rows).max(axis=0)
+        spans = np.ptp(rows, axis=0)
+        if len(lost := np.flatnonzero((errors > spans / 10) & (spans > 0) & (errors < np.inf))):
+            column = rows[:, lost[0]]
+            say(
+                f"warning: {flag} rounds away much of {counted(len(lost), 'feature')}"
+                f"{f' of {entry.name}' * bool(entry.name)}, such as feature {lost[0]}, whose first "
+                f"values are from {column.min():g} to {column.max():g}.\n"
+                f"Standardise the features, or train without {flag}."
+            )
+
+
 def _read_rows(store: Store, dataset: Any, first: int, out: torch.Tensor) -> None:
     step = max(1, _CHUNK_VALUES // out.shape[1])
     for start in range(0, len(out), step):
@@ -86,7 +108,7 @@ def _cast(store: Store, rows: np.ndarray, dtype: torch.dtype) -> np.ndarray:
         return rows
     if (largest := np.abs(rows).max(initial=0)) > np.finfo(np.float16).max:
         raise InputError(
-            f"{store.path} has a feature of size {largest:g}, which float16 cannot hold.\n"
-            "Scale the features, or leave out --half-features."
+            f"{store.manifest['source']} has a feature of size {largest:g}, which float16 cannot "
+            "hold.\nScale the features, or train and predict without --half-features."
         )
     return torch.from_numpy(rows).half().numpy()

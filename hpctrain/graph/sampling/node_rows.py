@@ -62,7 +62,9 @@ class NodeRows:
     def from_own(cls, shard: Shard, ops: Ops, rows: torch.Tensor, nodes: torch.Tensor) -> NodeRows:
         """Return a table with each rank's `rows` of its sorted own `nodes`. Collective."""
         own_rows, _ = shard.hosts.place(len(rows))
-        table = torch.from_numpy(shard.hosts.join(rows.detach().cpu().numpy())).to(rows.device)
+        table = rows.detach()
+        if not table.is_cuda:  # A GPU shares its rows with no other rank.
+            table = torch.from_numpy(shard.hosts.join(table.numpy()))
         return cls.from_table(shard, ops, table, own_rows, nodes)
 
     @property

@@ -11,7 +11,7 @@ import torch
 from hpctrain.graph.ops.interface import Ops
 from hpctrain.graph.ops.relabelling import run_starts, stable_order
 from hpctrain.graph.sampling.cache import Sampling, choose_cached
-from hpctrain.graph.sampling.features import read_typed_features
+from hpctrain.graph.sampling.features import read_typed_features, warn_of_rounding
 from hpctrain.graph.sampling.node_rows import NodeRows
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.graph.settings import StorageSettings
@@ -53,6 +53,8 @@ def load_features(
 ) -> list[NodeRows | None]:
     """Return each node type's features, or None for a type that has none. Collective."""
     types, hosts = store.types, shard.hosts
+    if storage.half_features and shard.guard.rank == 0:
+        warn_of_rounding(store, torch.float16, "--half-features")
     if len(types.names) == 1:
         return [NodeRows.from_features(shard, ops) if store.features else None]
     remote = shard.nodes - shard.local_count
