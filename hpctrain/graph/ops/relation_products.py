@@ -33,7 +33,7 @@ def _tiled_products(sizes: np.ndarray, operands: list[torch.Tensor]) -> torch.Te
     matrices = torch.cat(operands[1::2], 1) if operands[2:] else operands[1]
     # With fewer rows than this, the tiles' copies of the matrices would be larger than the rows.
     least = min(matrices.shape[2], int(sizes.max()))
-    height = max(least, len(rows) // (_TILES_PER_RELATION * np.count_nonzero(sizes)))
+    height = max(least, len(rows) // (_TILES_PER_RELATION * int(np.count_nonzero(sizes))))
     tiles = -(-sizes // height)
     padding = tiles * height - sizes
     plan = torch.from_numpy(np.stack([sizes, padding.cumsum() - padding, tiles]))
