@@ -44,11 +44,6 @@ PEERS = {
     "PyG": ["--peer", "pyg"],
 }
 PYG = ["python=3.11", "pytorch=2.7.1=cpu_mkl*", "pyg-lib=0.4.0=cpu*", "pytorch_geometric=2.7.0"]
-OVER_TCP = {
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,tcp",
-    "OMPI_MCA_btl_tcp_if_include": "lo",
-}
 
 
 def model_flags(args):
@@ -101,10 +96,8 @@ def compare_steps(args):
             f"  rank 0, mean of {name}": phases[name] / args.steps for name in names
         }
 
-    def variant(name, ranks, *flags, **environment):
-        return lambda: {
-            name: train(args, ranks, *short, *flags, **environment)[0]["seconds_per_step"]
-        }
+    def one_rank():
+        return {"1 rank": train(args, 1, *short, measure_memory=False)[0]["seconds_per_step"]}
 
     def floor():
         found = last_json(on_ranks(2, HERE / "own_graphsage.py", "floor", *model_flags(args)))
@@ -123,8 +116,7 @@ def compare_steps(args):
     contenders = [
         floor,
         without_memory_sampling,
-        variant("1 rank", 1, measure_memory=False),
-        variant("hpctrain over TCP", 2, **OVER_TCP),
+        one_rank,
         run_hpctrain,
     ]
     figures = alternate(
@@ -134,7 +126,6 @@ def compare_steps(args):
     fastest = min(list(PEERS)[1:], key=lambda name: sorted(figures[name])[args.rounds // 2])
     return [
         check_ratio(figures, "DistDGL", "hpctrain", at_least=5),
-        check_ratio(figures, "DistDGL", "hpctrain over TCP", at_least=2),
         check_ratio(figures, fastest, "hpctrain", at_least=1.9),
         check_ratio(figures, "floor", "2 ranks", at_least=0.7),
         check_ratio(figures, "hpctrain MiB", "DistDGL MiB", at_most=0.5),

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support import IS_OPEN_MPI, write_programs
+from support import IS_OPEN_MPI, run_python, write_programs
 
 from hpctrain import Guard
 from hpctrain.cluster import mpi, ucx
@@ -79,3 +79,13 @@ def test_open_mpi_is_asked_which_messaging_layer_it_chose():
     asked = os.environ.get("OMPI_MCA_pml")  # noqa: SIM112
     assert mpi.selected_pml() in ([asked] if asked else ["ob1", "ucx", "cm"]) or not IS_OPEN_MPI
     assert IS_OPEN_MPI or mpi.selected_pml() is None
+
+
+def test_a_child_process_does_not_inherit_the_transports_of_a_job_on_one_node():
+    script = """
+import os
+os.environ.pop("OMPI_MCA_btl", None)
+from hpctrain.cluster import mpi
+assert mpi.world().size == 1 and os.system('test -z "$OMPI_MCA_btl"') == 0
+"""
+    run_python(0, "-c", script).succeeded()
