@@ -31,11 +31,12 @@ ORDER = [
     {"cli"},
 ]
 LEVELS = {name: level for level, names in enumerate(ORDER) for name in names}
-# These are the private attributes of Python, torch and LightGBM that hpctrain has to use.
+# These are the private attributes of Python, numba, torch and LightGBM that hpctrain has to use.
 FOREIGN_ATTRIBUTES = {
     "_active_ddp_module",
     "_asdict",
     "_C",
+    "_cache",
     "_current_autograd_node",
     "_current_exceptions",
     "_current_frames",
@@ -44,6 +45,7 @@ FOREIGN_ATTRIBUTES = {
     "_exit",
     "_getframe",
     "_LIB",
+    "_load_overload",
     "_metadata",
     "_opt_called",
     "_replace",

@@ -28,8 +28,8 @@ from hpctrain.graph.settings import (
     SourceSettings,
     StoreRequest,
 )
-from hpctrain.graph.sources.columns import Columns
 from hpctrain.graph.sources.end_columns import end_columns, require_own_type
+from hpctrain.graph.sources.node_tables.columns import Columns
 from hpctrain.graph.sources.sharing import failing_together
 from hpctrain.graph.sources.typed.tables import settings_for_ends
 from hpctrain.graph.sources.typed.triples import RELATIONS, open_triples, triple_columns

@@ -14,7 +14,8 @@ from hpctrain.graph.partition.draft import SavedArray
 from hpctrain.graph.partition.workspace import ArrayFile, Ranges, Workspace
 from hpctrain.graph.partition.writer import partition
 from hpctrain.graph.settings import PartitionSettings, SourceSettings
-from hpctrain.graph.sources import node_tables, sharing
+from hpctrain.graph.sources import sharing
+from hpctrain.graph.sources.node_tables import contents
 from hpctrain.graph.sources.opening import open_source
 from hpctrain.numerics import keyed
 from hpctrain.storage import files
@@ -188,8 +189,8 @@ def test_the_ranks_share_a_table_of_nodes_and_name_a_bad_labels_line(comm, share
         return original(turn, *others)
 
     shrink(monkeypatch, spill=False)
-    turns, original = [], node_tables._piece_of
-    monkeypatch.setattr(node_tables, "_piece_of", piece_of)
+    turns, original = [], contents._piece_of
+    monkeypatch.setattr(contents, "_piece_of", piece_of)
     reading = {"nodes": (str(shared / "nodes.csv"),), "edges": (str(shared / "edges.csv"),)}
     on_rank_0(comm, lambda _: write(".5"))
     imported(comm, None, shared / "store", reading)

@@ -15,11 +15,11 @@ from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import name_two_kinds
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources import edge_columns
-from hpctrain.graph.sources.columns import Columns
 from hpctrain.graph.sources.edge_ids import ids_of_edges, search_edges, union
 from hpctrain.graph.sources.end_columns import is_guessed, user_and_item
 from hpctrain.graph.sources.ids import NodeIds
-from hpctrain.graph.sources.node_tables import Contents, Piece, contents_of, read_pieces
+from hpctrain.graph.sources.node_tables.columns import Columns
+from hpctrain.graph.sources.node_tables.contents import Contents, Piece, contents_of, read_pieces
 from hpctrain.graph.sources.source import Edges, Members, Source
 from hpctrain.guard import Guard
 from hpctrain.tables import labels

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
-from hpctrain.graph.sources.columns import Columns
 from hpctrain.graph.sources.ids import NodeIds
+from hpctrain.graph.sources.node_tables.columns import Columns
 from hpctrain.graph.sources.sharing import in_rounds
 from hpctrain.graph.sources.split_columns import splits_of
 from hpctrain.guard import Guard

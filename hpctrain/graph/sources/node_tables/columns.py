@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
-from hpctrain.graph.sources import encoding
 from hpctrain.graph.sources.edge_columns import has_column
-from hpctrain.graph.sources.encoding import Encoding
 from hpctrain.graph.sources.ids import ID_NAMES, LABEL_NAMES, whole_numbers
+from hpctrain.graph.sources.node_tables import encoding
+from hpctrain.graph.sources.node_tables.encoding import Encoding
 from hpctrain.graph.sources.split_columns import (
     SPLIT_NAMES,
     mask_columns,

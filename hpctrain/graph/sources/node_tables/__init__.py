@@ -1,0 +1,1 @@
+"""Tables of nodes: the roles of their columns, their features, and their ids and labels."""
