@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from hpctrain.numerics.compile_lock import compile_lock
 
 # Numba notices a change to a kernel's own file, but not to what it takes from these.
 _SHARED_FILES = "compiled.py", "gathering.py", "keyed.py", "simd.py", "vectors.py"
+_BLAS = "scipy.linalg.cython_blas"
 
 
 @functools.cache
@@ -81,7 +84,23 @@ class _QuickCache(FunctionCache):
     """Loads a kernel without first importing numba's whole compiler, which takes half a second."""
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        return self._load_overload(sig, target_context)
+        if (found := self._load_overload(sig, target_context)) is None:
+            with _without_scipys_blas():
+                target_context.refresh()
+        return found
+
+
+@contextlib.contextmanager
+def _without_scipys_blas() -> Iterator[None]:
+    """As it starts, numba imports all of scipy.linalg, only to choose a loop for `np.convolve`."""
+    if "scipy.linalg" in sys.modules:
+        yield
+        return
+    sys.modules[_BLAS] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[_BLAS]
 
 
 def lean_kernel(function: Callable[..., Any]) -> Callable[..., Any]:

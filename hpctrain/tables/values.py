@@ -203,7 +203,8 @@ def gather_evidence(array: pa.Array, notation: Notation) -> Evidence:
     if pa.types.is_nested(array.type):
         return Counter(cells=len(array), distinct=1)
     is_untyped = is_text(array) and not notation.has_types
-    array = _with_slashed_months(array) if is_untyped and len(array) > 9 else array
+    if is_untyped and len(array) > 9 and (months := _with_slashed_months(array)) is not array:
+        return gather_evidence(months, notation) + Counter({"dotted months": 1})
     if is_untyped and matches(array[:9], _ENTRY).any():  # Counting distinct floats would be slow.
         numbers, wrong = parse_numbers(array, notation)
         if not len(wrong) and (numbers > np.floor(numbers)).any():
@@ -270,7 +271,8 @@ def vector_width(evidence: Evidence) -> int:
 def kind_of(evidence: Evidence, version: int = 2) -> str:
     """Return "number", "time", "vector" or "text". A few typos do not make a column text.
 
-    Version 1 of the schema had no times, and saw a typo only among many distinct numbers.
+    Version 1 of the schema had no times, so 12.2023 was a number. It saw a typo only among many
+    distinct numbers.
     """
     kind, cells = max(_PATTERNS, key=lambda kind: evidence[kind]), evidence["cells"]
     others = cells - evidence[kind]
@@ -279,4 +281,6 @@ def kind_of(evidence: Evidence, version: int = 2) -> str:
     if kind == "number" and evidence["typed"] and (evidence["equal"] or not evidence["fraction"]):
         return "text"
     fits = not others or is_rare or 20 * distinct_others < evidence["distinct"]
-    return kind if fits and (version > 1 or kind != "time") else "text"
+    if kind == "time" and version == 1:
+        return "number" if evidence["dotted months"] else "text"
+    return kind if fits else "text"

@@ -20,6 +20,7 @@ from support import call
 
 from hpctrain import InputError
 from hpctrain.tables.formats import streams
+from hpctrain.tables.values import PLAIN, gather_evidence, kind_of
 
 LABELS = [0, 1] * 20
 
@@ -188,6 +189,7 @@ def test_months_with_a_point_are_times_only_if_all_cells_are():
     read = load(csv("t.csv", when=months, price=prices, label=[0, 1] * 12))
     assert (np.diff(read.train.x[:, 0]) >= 28 * 86400).all()
     np.testing.assert_allclose(read.train.x[:, 1], list(map(float, prices)))
+    assert kind_of(gather_evidence(pa.array(months), PLAIN), version=1) == "number"
 
 
 def test_months_may_name_columns():

@@ -11,7 +11,7 @@ import torch
 
 from hpctrain.numerics.indexing import added_at, take
 
-_TILES_PER_RELATION = 8  # The padding then adds at most an eighth to the rows.
+_TILES_PER_RELATION = 8  # For a large batch, padding then adds at most an eighth to the rows.
 
 
 def add_products(
@@ -43,9 +43,8 @@ def _tiled_products(sizes: np.ndarray, operands: list[torch.Tensor]) -> torch.Te
     places += torch.arange(len(rows), device=rows.device)
     padded = rows.new_zeros(len(relations) * height, rows.shape[1]).index_copy_(0, places, rows)
     by_tile = take(matrices.flatten(1), relations).unflatten(1, matrices.shape[1:])
-    return (
-        torch.bmm(padded.unflatten(0, (-1, height)), by_tile).flatten(0, 1).index_select(0, places)
-    )
+    products = torch.bmm(padded.unflatten(0, (-1, height)), by_tile)
+    return products.flatten(0, 1).index_select(0, places)
 
 
 class _AddEachRelation(torch.autograd.Function):
