@@ -84,8 +84,8 @@ class _QuickCache(FunctionCache):
     """Loads a kernel without first importing numba's whole compiler, which takes half a second."""
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        if (found := self._load_overload(sig, target_context)) is None:
-            with _without_scipys_blas():
+        with _without_scipys_blas():
+            if (found := self._load_overload(sig, target_context)) is None:
                 target_context.refresh()
         return found
 
