@@ -114,7 +114,7 @@ def update_rows(guard: Guard, model: torch.nn.Module, weight: Any = 1) -> None:
     used = [bool(weight and one._fetched and one._fetched.rows.grad is not None) for one in modules]
     total, *users = guard.allreduce(np.array([weight, *used], float))
     shares = [weight / total if is_used else None for is_used in used]
-    arrived = exchange_tensors(guard, list(map(_take_gradient, modules, shares)), None)
+    arrived = exchange_tensors(guard, list(map(_take_gradient, modules, shares)))
     for module, is_used, (rows, counts) in zip(modules, users, arrived, strict=True):
         if is_used:
             module._table.update(*_summed(module._receipt, rows, counts), module.lr)

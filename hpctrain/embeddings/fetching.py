@@ -11,7 +11,7 @@ import torch
 
 from hpctrain.embeddings import memory
 from hpctrain.embeddings.index import DeviceIndex, Index
-from hpctrain.embeddings.messages import exchange_arrays, exchange_tensors
+from hpctrain.embeddings.messages import exchange_arrays
 from hpctrain.embeddings.modules import Fetched, ShardedEmbedding
 from hpctrain.embeddings.table import GrowingTable
 from hpctrain.guard import Guard
@@ -55,13 +55,14 @@ def fetch_on_host(guard: Guard, ids: Mapping[ShardedEmbedding, torch.Tensor]) ->
         places = table.places(index.ids[: index.count], counts)
         module._receipt = Receipt(sent, received, *map(torch.from_numpy, (repeats, places)))
         _place(guard, module)
-        responses.append((table.rows(torch.from_numpy(places[repeats])), received))
+        responses.append((table.rows(torch.from_numpy(places[repeats])).numpy(), received))
 
-    replies = exchange_tensors(guard, responses, [sent for _, sent in requests])
+    replies = exchange_arrays(guard, responses, [sent for _, sent in requests])
     for module, index, order, (rows, _) in zip(ids, indexes, orders, replies, strict=True):
         places = np.full(len(order) + 1, -1)
         places[order] = np.arange(len(order))
-        module._fetched = Fetched(index, torch.from_numpy(places), rows.requires_grad_())
+        fetched = torch.from_numpy(rows).requires_grad_()
+        module._fetched = Fetched(index, torch.from_numpy(places), fetched)
 
 
 def fetch_on_gpu(guard: Guard, module: ShardedEmbedding, ids: torch.Tensor) -> None:

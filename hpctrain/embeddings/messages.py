@@ -15,18 +15,13 @@ RankedRows = tuple[np.ndarray, np.ndarray]
 RankedTensor = tuple[torch.Tensor, np.ndarray]
 
 
-def exchange_tensors(
-    guard: Guard, tables: list[RankedTensor], expected: list[np.ndarray] | None
-) -> list[RankedTensor]:
-    """Like `exchange_arrays`. Rows on a GPU go by its route, one table after the other."""
+def exchange_tensors(guard: Guard, tables: list[RankedTensor]) -> list[RankedTensor]:
+    """Send rows and their counts. Rows on a GPU go by its route, one table after the other."""
     if all(rows.is_cpu for rows, _ in tables):
-        arrived = exchange_arrays(
-            guard, [(rows.numpy(), counts) for rows, counts in tables], expected
-        )
+        arrived = exchange_arrays(guard, [(rows.numpy(), counts) for rows, counts in tables], None)
         return [(torch.from_numpy(rows), counts) for rows, counts in arrived]
-    if expected is None:
-        sent, ones = np.column_stack([counts for _, counts in tables]), np.ones(guard.size, int)
-        expected = list(guard.internals.exchange_rows(sent, ones, ones)[0].T)
+    sent, ones = np.column_stack([counts for _, counts in tables]), np.ones(guard.size, int)
+    expected = guard.internals.exchange_rows(sent, ones, ones)[0].T
     return [
         (send_rows(guard, rows, counts, received), received)
         for (rows, counts), received in zip(tables, expected, strict=True)

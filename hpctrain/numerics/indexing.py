@@ -1,4 +1,4 @@
-"""Reading and adding rows by indices that repeat, with the same bits in every run.
+"""Reading, adding and counting by indices that repeat, with the same bits in every run.
 
 On a GPU, `index_add` and the gradient of `index_select` add in no fixed order.
 """
@@ -17,3 +17,9 @@ def added_at(base: torch.Tensor, index: torch.Tensor, values: torch.Tensor) -> t
     if not base.is_cuda:
         return base.index_add(0, index, values)
     return base.index_put((index,), values, accumulate=True)
+
+
+def run_starts(ordered: torch.Tensor, count: int) -> torch.Tensor:
+    """Return where each number up to `count` starts. Unlike `bincount`, it waits for no GPU."""
+    numbers = torch.arange(count + 1, dtype=ordered.dtype, device=ordered.device)
+    return torch.searchsorted(ordered, numbers)

@@ -9,6 +9,7 @@ import torch
 
 from hpctrain.exchange import Route
 from hpctrain.guard import Guard
+from hpctrain.numerics.indexing import run_starts
 from hpctrain.training.device_routes import send_rows
 
 
@@ -55,8 +56,7 @@ class DeviceRoute(SortedRoute):
 
     def __init__(self, guard: Guard, ids: torch.Tensor, owners: torch.Tensor) -> None:
         ordered, self._order = torch.sort(owners, stable=True)
-        ranks = torch.arange(guard.size + 1, dtype=owners.dtype, device=owners.device)
-        self._sent_bounds = torch.searchsorted(ordered, ranks)
+        self._sent_bounds = run_starts(ordered, guard.size)
         sent = np.diff(self._sent_bounds.cpu().numpy())
         super().__init__(guard, ids.index_select(0, self._order), sent)
 

@@ -15,10 +15,10 @@ import torch
 from torch.nn import functional
 
 from hpctrain.graph.ops.interface import NEGATIVE_SLOPE, Block, Ops
-from hpctrain.graph.ops.relabelling import run_starts, stable_order
+from hpctrain.graph.ops.relabelling import stable_order
 from hpctrain.graph.ops.relation_products import add_products
 from hpctrain.numerics import keyed
-from hpctrain.numerics.indexing import added_at, take
+from hpctrain.numerics.indexing import added_at, run_starts, take
 from hpctrain.workloads.neural import uniform
 
 

@@ -41,12 +41,6 @@ def stable_order(numbers: torch.Tensor) -> torch.Tensor:
     return torch.argsort(numbers, stable=True)
 
 
-def run_starts(ordered: torch.Tensor, count: int) -> torch.Tensor:
-    """Return where each number up to `count` starts. Unlike `bincount`, it waits for no GPU."""
-    numbers = torch.arange(count + 1, dtype=ordered.dtype, device=ordered.device)
-    return torch.searchsorted(ordered, numbers)
-
-
 def relabel_in_torch(ids: torch.Tensor, resident: Resident) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the sorted unique ids that are not resident, and the row of each of `ids`."""
     first, stop, row_of, cached, table_rows = resident

@@ -10,9 +10,10 @@ import torch
 
 from hpctrain.graph.graph_types import Types
 from hpctrain.graph.ops.interface import Block
-from hpctrain.graph.ops.relabelling import run_starts, stable_order
+from hpctrain.graph.ops.relabelling import stable_order
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.graph.sampling.typed_rows import ByType
+from hpctrain.numerics.indexing import run_starts
 
 
 class Hop(NamedTuple):

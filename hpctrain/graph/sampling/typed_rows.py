@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from hpctrain.graph.ops.interface import Ops
-from hpctrain.graph.ops.relabelling import run_starts, stable_order
+from hpctrain.graph.ops.relabelling import stable_order
 from hpctrain.graph.sampling.cache import Sampling, choose_cached
 from hpctrain.graph.sampling.features import read_typed_features, warn_of_rounding
 from hpctrain.graph.sampling.node_rows import NodeRows
 from hpctrain.graph.sampling.shard import Shard
 from hpctrain.graph.settings import StorageSettings
 from hpctrain.graph.store import Store
+from hpctrain.numerics.indexing import run_starts
 from hpctrain.training.devices import fits_on_all
 
 _CHUNK_BYTES = 1 << 24

@@ -11,7 +11,7 @@ import triton
 from hpctrain.graph.ops.gpu import layer_kernels as kernels
 from hpctrain.graph.ops.gpu.launching import launch
 from hpctrain.graph.ops.interface import Dropout, Mean, WeightedSum
-from hpctrain.graph.ops.relabelling import run_starts
+from hpctrain.numerics.indexing import run_starts
 from hpctrain.numerics.torch_random import signed
 
 Gradients = tuple[torch.Tensor | None, ...]
