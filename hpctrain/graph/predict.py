@@ -30,7 +30,7 @@ from hpctrain.graph.settings import (
 )
 from hpctrain.graph.sources.end_columns import end_columns, require_own_type
 from hpctrain.graph.sources.node_tables.columns import Columns
-from hpctrain.graph.sources.sharing import failing_together
+from hpctrain.graph.sources.turns import failing_together
 from hpctrain.graph.sources.typed.tables import settings_for_ends
 from hpctrain.graph.sources.typed.triples import RELATIONS, open_triples, triple_columns
 from hpctrain.graph.store import Store, is_store

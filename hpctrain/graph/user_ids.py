@@ -11,8 +11,8 @@ import pyarrow as pa
 from hpctrain.graph.graph_types import Types
 from hpctrain.graph.sampling.node_rows import NodeRows
 from hpctrain.graph.sampling.shard import Shard
-from hpctrain.graph.sources.ids import NodeIds
-from hpctrain.graph.sources.sharing import failing_together
+from hpctrain.graph.sources.ids import IdIndex
+from hpctrain.graph.sources.turns import failing_together
 from hpctrain.graph.store import Store
 from hpctrain.tables.cells import Batch, as_numpy
 from hpctrain.tables.predictions import Rows
@@ -36,7 +36,7 @@ class UserIds:
 
     def __init__(self, store: Store, shard: Shard) -> None:
         self._shard, self._source, self._types = shard, store.manifest["source"], store.types
-        self._indexes: dict[range, tuple[np.ndarray, NodeIds]] = {}
+        self._indexes: dict[range, tuple[np.ndarray, IdIndex]] = {}
         with shard.guard.internals.busy("reading the nodes' ids"):
             self._own = store.user_ids(shard.first, shard.first + shard.count)
 
@@ -52,10 +52,10 @@ class UserIds:
         if keys not in self._indexes:
             rows = np.flatnonzero((shard.own_keys >= keys.start) & (shard.own_keys < keys.stop))
             with shard.guard.internals.busy("sorting the nodes' ids"):
-                index = NodeIds(self._source, len(rows), self._typed(self._own.take(rows), keys))
+                index = IdIndex(self._typed(self._own.take(rows), keys))
             self._indexes[keys] = np.append(rows + shard.first, -1), index
         nodes, index = self._indexes[keys]
-        return nodes[index.find(ids)] if index.count else np.full(len(ids), -1)
+        return nodes[index.find(ids)]
 
     def read(self, listed: NodeList | None, ranges: np.ndarray) -> Iterator[np.ndarray]:
         """Yield on every rank the nodes in the columns of rank 0's list, and then each row's kind.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
 import unicodedata
@@ -20,20 +19,12 @@ from hpctrain.errors import InputError
 from hpctrain.guard import Guard
 from hpctrain.tables.cells import Batch
 from hpctrain.tables.table import listed
-from hpctrain.tables.values import (
-    NO_TEXT,
-    TRUTHS,
-    Evidence,
-    as_numpy,
-    is_text,
-    kind_of,
-    vector_width,
-)
+from hpctrain.tables.values import NO_TEXT, TRUTHS, Evidence, as_numpy, is_text, kind_of
 from hpctrain.text import counted, say
 
 MOST_CLASSES = 1 << 20
 _FEW_KEYS = 16
-_MOST_IN_TABLES, _MOST_IN_GRAPHS = 100, 1000  # More whole numbers than this look like amounts.
+_MOST_IN_TABLES = 100  # More whole numbers than this look like amounts.
 
 
 def keys_of(words: Iterable[str | None]) -> np.ndarray:
@@ -76,7 +67,7 @@ class Targets:
     names: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._seen: set[Any] = set()
+        self.seen: set[Any] = set()
         self._evidence: Evidence = Counter()
 
     @classmethod
@@ -103,10 +94,10 @@ class Targets:
             kept = NO_TEXT.intersection(self.names)
             texts = batch.texts(0, kept)
             texts = texts if self._evidence["typed"] else pc.utf8_normalize(texts, "NFC")
-            return text_keys(texts, None if self.names else self._seen)
+            return text_keys(texts, None if self.names else self.seen)
         numbers, most = batch.numbers(0), {"classes": MOST_CLASSES, None: _MOST_IN_TABLES}
-        if not self.names and len(self._seen) <= (limit := most.get(self.task, -1)):
-            self._seen.update(pc.unique(numbers)[: limit + 1].to_pylist())
+        if not self.names and len(self.seen) <= (limit := most.get(self.task, -1)):
+            self.seen.update(pc.unique(numbers)[: limit + 1].to_pylist())
         return numbers
 
     def read(self, batch: Batch, column: int) -> np.ndarray:
@@ -126,7 +117,7 @@ class Targets:
         """Settle the task and the classes from the labels of all ranks' rows. Collective."""
         if self.is_text and not self.task and self._evidence["fraction"] > 20 and guard.rank == 0:
             say("warning: text labels are classes. If they are amounts, pass --task regression.")
-        self.settle(set().union(*guard.allgather(self._seen)), _MOST_IN_TABLES)
+        self.settle(set().union(*guard.allgather(self.seen)), _MOST_IN_TABLES)
         if self.task == "classes":
             require_classes("the training data", self.names, "Check --label.")
             warn_of_lookalikes(guard, "classes", self.names)
@@ -171,6 +162,10 @@ class Targets:
             return keys
         return np.append(self._spellings[1], -1)[places_among(self._spellings[0], keys)]
 
+    @property
+    def are_truths(self) -> bool:
+        return [_plain(str(name)) for name in self.names] == ["false", "true"]
+
     def describe(self) -> str:
         classes = f"{len(self.names):,} classes ({listed(self.names, 6)})"
         return "a regression" if self.task == "regression" else classes
@@ -206,84 +201,3 @@ def require_classes(where: str, names: Sequence[Any], remedy: str) -> None:
             f"the labels of {where} have {counted(len(names), 'value')} ({listed(names, 6)}), "
             f"but a model needs from 2 to {MOST_CLASSES:,} classes.\n{remedy}"
         )
-
-
-@dataclass
-class Labels:
-    """The labels of a graph's nodes.
-
-    For "classes", `values` has an index into `names` for each node, or -1. For "multilabel" and
-    "regression" it has a row for each node and a column for each name, with NaN for no label.
-    """
-
-    task: str
-    values: np.ndarray
-    names: list[Any]
-
-    @property
-    def known(self) -> np.ndarray:
-        """Whether each node has a label. In multi-label data, one known entry is enough."""
-        if self.task == "classes":
-            return self.values >= 0
-        return (np.any if self.task == "multilabel" else np.all)(~np.isnan(self.values), axis=1)
-
-    def spread(self, places: np.ndarray, count: int) -> Labels:
-        """Return labels for `count` nodes, of which these are at `places`."""
-        none = -1 if self.task == "classes" else np.nan
-        values = np.full((count, *self.values.shape[1:]), none, self.values.dtype)
-        values[places] = self.values
-        return dataclasses.replace(self, values=values)
-
-
-def node_labels(
-    where: str, batches: list[Batch], task: str | None, names: Sequence[str] = ()
-) -> Labels:
-    """Infer the labels from batches that hold nothing else. A label may be missing, or -1."""
-    columns = range(len(batches[0].columns))
-    evidence = [
-        sum((batch.evidence(column) for batch in batches), Counter[Any]()) for column in columns
-    ]
-    targets, widths = Targets.of(evidence[0], task, None), list(map(vector_width, evidence))
-    if widths == [0] and targets.is_text:
-        keys = np.concatenate([targets.keys(batch, 0) for batch in batches])
-        targets.settle(targets._seen, MOST_CLASSES)
-        are_truths = [_plain(str(name)) for name in targets.names] == ["false", "true"]
-        classes = targets.values(keys).astype(np.int32)
-        return Labels("classes", classes, [False, True] if are_truths else targets.names)
-    values = np.concatenate([batch.matrix(columns, widths) for batch in batches])
-    return number_labels(where, values, task, names)
-
-
-def number_labels(
-    where: str, values: np.ndarray, task: str | None, names: Sequence[str] = (), nodes: int = 0
-) -> Labels:
-    """Infer the labels from a float64 row for each node. NaN means no label, as does -1.
-
-    If `values` has only the distinct rows, `nodes` is the number of nodes.
-    """
-    if (np.abs(values) > np.finfo(np.float32).max).any():
-        raise InputError(f"{where} has a label that is infinite or too large.\nCorrect it.")
-    distinct, is_wide = np.unique(values[~np.isnan(values)]), values.shape[1] > 1
-    odd, fractions = np.setdiff1d(distinct, (0, 1)), distinct[distinct % 1 > 0]
-    titles: list[Any] = list(names if len(names) == values.shape[1] > 1 else range(values.shape[1]))
-    ones = np.nansum(values, axis=1)
-    if is_wide and not len(odd) and task in (None, "classes") and ones.max() == 1:
-        classes = np.where(ones == 1, np.nan_to_num(values).argmax(axis=1), -1)  # They are one-hot.
-        return Labels("classes", classes.astype(np.int32), titles)
-    if task == "multilabel" and len(odd):
-        raise InputError(f"{where} has the label {odd[0]:g}.\nFor multilabel, give 0 or 1.")
-    if task == "classes" and (is_wide or len(fractions)):
-        what = "several labels a row" if is_wide else f"the label {fractions[0]:g}"
-        raise InputError(f"{where} has {what}, which is not a class.\nChoose another --task.")
-    if task in ("multilabel", "regression") or is_wide or len(fractions):
-        task = task or ("regression" if len(odd) else "multilabel")
-        return Labels(task, values.astype(np.float32), titles)
-    targets = Targets(False, None, task)
-    seen = distinct if list(distinct) == [-1, 1] else distinct[distinct != -1]
-    targets.settle(seen.tolist(), max(_MOST_IN_GRAPHS, (nodes or len(values)) // 20))
-    if targets.task == "regression":
-        raise InputError(
-            f"{where} has {len(distinct):,} different whole numbers as labels.\n"
-            "Pass --task regression, or --task classes if each is a class."
-        )
-    return Labels("classes", targets.values(values[:, 0]).astype(np.int32), targets.names)

@@ -184,17 +184,17 @@ def test_the_ranks_share_a_table_of_nodes_and_name_a_bad_labels_line(comm, share
         (shared / "nodes.csv").write_text("".join(["id,label,split\n", *rows]))
         (shared / "edges.csv").write_text("src,dst\nn1,n2\nn899,n0\n")
 
-    def piece_of(turn, *others):
-        turns.append(turn)
-        return original(turn, *others)
+    def piece_of(batch, columns):
+        parsed.append(len(batch))
+        return original(batch, columns)
 
     shrink(monkeypatch, spill=False)
-    turns, original = [], contents._piece_of
+    parsed, original = [], contents._piece_of
     monkeypatch.setattr(contents, "_piece_of", piece_of)
     reading = {"nodes": (str(shared / "nodes.csv"),), "edges": (str(shared / "edges.csv"),)}
     on_rank_0(comm, lambda _: write(".5"))
     imported(comm, None, shared / "store", reading)
-    assert turns == list(range(comm.rank, comm.allreduce(len(turns)), comm.size)) != []
+    assert parsed and comm.allreduce(sum(parsed)) == 900
     columns, _ = read_with_h5py(shared / "store")
     np.testing.assert_array_equal(columns["labels"][:, 0], np.arange(900) % 7 + 0.5)
     np.testing.assert_array_equal(columns["split"], np.arange(900) % 2 + 1)

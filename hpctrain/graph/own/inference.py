@@ -62,7 +62,7 @@ class Outputs:
         Raises:
             InputError: The file exists, or the outputs do not fit the arguments.
         """
-        from hpctrain.graph.sources.sharing import failing_together
+        from hpctrain.graph.sources.turns import failing_together
         from hpctrain.graph.user_ids import node_rows, nodes_in_order
         from hpctrain.tables import predictions
 

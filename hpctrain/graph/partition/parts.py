@@ -22,6 +22,7 @@ from hpctrain.graph.partition.workspace import (
     offsets_of,
 )
 from hpctrain.graph.sources import sharing
+from hpctrain.graph.sources.nodes.joining import NodeShare
 from hpctrain.graph.sources.source import Source
 from hpctrain.numerics import keyed
 from hpctrain.numerics.hashing import text_buffers
@@ -36,7 +37,7 @@ class Contents(NamedTuple):
     """What this rank has of the graph. The features are still in the source."""
 
     graph: Graph
-    nodes: sharing.NodeShare
+    nodes: NodeShare
     types: list[NodeType]
     layout: Mapping[str, int]  # This is the width of each column of the edges.
     columns: Mapping[str, Graph]

@@ -16,10 +16,12 @@ from hpctrain.graph.partition.parts import Contents, write_negatives, write_part
 from hpctrain.graph.partition.workspace import Ranges, Workspace, offsets_of
 from hpctrain.graph.settings import PartitionSettings
 from hpctrain.graph.sources import sharing
-from hpctrain.graph.sources.sharing import IdIndex, NodeShare
+from hpctrain.graph.sources.nodes.joining import NodeShare, join_types
+from hpctrain.graph.sources.nodes.node_ids import NodeIds
+from hpctrain.graph.sources.nodes.shares import Shares
 from hpctrain.graph.sources.source import Source
+from hpctrain.graph.sources.turns import failing_together
 from hpctrain.graph.store import NEGATIVES, SPLITS
-from hpctrain.guard.limits import BULK_SECONDS
 from hpctrain.text import counted, show
 
 _BYTES_PER_OWN_NODE = 120
@@ -31,12 +33,13 @@ def run_stages(
     """Write the draft's parts. Return the manifest's entries on rank 0. Collective."""
     guard, parts = work.guard, settings.num_parts or work.guard.size
     undirected = settings.undirected or source.undirected
-    ranges, nodes, about = _read_nodes(work, source)
-    origins, layout = about.pop("origins"), source.edge_layout()
+    ranges, nodes, ids, about = _read_nodes(work, source)
+    layout = source.edge_layout()
     types = [NodeType(**entry) for entry in about.get("node_types", ())]
     types = types or [NodeType("", ranges.count, about["features"])]
 
     if edges := draft.facts("edges"):
+        ids.clear()
         if guard.rank == 0:
             stage = "assigning the nodes to parts" if draft.facts("parts") else "sorting the edges"
             show(f"continuing an earlier import, which had finished {stage}")
@@ -48,8 +51,7 @@ def run_stages(
         source.notes[:], source.schema = edges["notes"], edges["schema"]
     else:
         files = {name: draft.new_file(name) for name in ("indices", *layout)}
-        indexes = _id_indexes(work, ranges, nodes, types, origins)
-        chunks = _counting(work, sharing.read_edges(guard, source, indexes, layout))
+        chunks = _counting(work, sharing.read_edges(guard, source, ids, layout))
         columns, relations, digest = {}, list[dict[str, Any]](), 0
         if layout:
             graph, stats, columns, relations, digest = edge_data.build(
@@ -57,7 +59,7 @@ def run_stages(
             )
         else:
             graph, stats = adjacency.build(work, ranges, chunks, undirected, files["indices"])
-        del indexes
+        ids.clear()
         if not about["features"] and not source.relations:
             source.warn_of_overlooked_features()
         isolated = adjacency.count_isolated(work, graph, stats.is_symmetric and not layout)
@@ -116,53 +118,34 @@ def run_stages(
     }
 
 
-def _id_indexes(
-    work: Workspace, ranges: Ranges, nodes: NodeShare, types: list[NodeType], origins: list[Any]
-) -> list[IdIndex]:
-    """Return an index of each node type's ids. Collective."""
-    indexes, start = [], 0
-    for node_type, (origin, are_rows) in zip(types, origins, strict=True):
-        low, high = np.clip([start, start + node_type.nodes], ranges.first, ranges.stop).tolist()
-        own = None
-        if nodes.user_ids is not None and not are_rows:
-            own = nodes.user_ids[low - ranges.first : high - ranges.first]
-            own = own.cast("int64") if node_type.name and not node_type.has_text_ids else own
-        first = max(0, low - start)
-        indexes.append(IdIndex(work.guard, origin, node_type.nodes, first, own, node_type.name))
-        start += node_type.nodes
-    return indexes
-
-
-def _read_nodes(work: Workspace, source: Source) -> tuple[Ranges, NodeShare, dict[str, Any]]:
-    """Return the ranks' ranges, this rank's nodes, and what is known about all nodes."""
-    guard, nodes, about = work.guard, None, None
-    with sharing.failing_together(guard):
-        if guard.rank == 0:
-            with guard.slow("reading the nodes", BULK_SECONDS):
-                nodes = source.nodes()
-                about = {
-                    "nodes": nodes.ids.count,
-                    "origins": source.origins or [(nodes.ids.origin, nodes.ids.values is None)],
-                    "task": nodes.labels and nodes.labels.task,
-                    "label_names": nodes.labels.names if nodes.labels else [],
-                    "features": source.width,
-                }
-                if source.node_types:
-                    about["node_types"] = [entry._asdict() for entry in source.node_types]
-                    about["labelled_type"] = source.labelled_type
-    about = guard.broadcast(about)
-    ranges = Ranges.even(guard, about["nodes"])
-    share = sharing.deal_nodes(guard, nodes, ranges.bounds)
-    del nodes
+def _read_nodes(
+    work: Workspace, source: Source
+) -> tuple[Ranges, NodeShare, list[NodeIds], dict[str, Any]]:
+    """Return the ranks' ranges, this rank's nodes, each type's ids, and facts about all nodes."""
+    guard = work.guard
+    with guard.internals.busy("reading the nodes"):
+        types = source.nodes(guard)
+    ranges = Ranges.even(guard, sum(nodes.ids.count for nodes in types))
+    labels = next((nodes.labels for nodes in types if nodes.labels), None)
+    about = {
+        "nodes": ranges.count,
+        "task": labels and labels.task,
+        "label_names": labels.names if labels else [],
+        "features": source.width,
+    }
+    if source.node_types:
+        about["node_types"] = [entry._asdict() for entry in source.node_types]
+        about["labelled_type"] = source.labelled_type
     table = ranges.count * adjacency.id_type(ranges.count).itemsize // len(work.hosts.members)
     work.reserved = _BYTES_PER_OWN_NODE * ranges.size + table
-    with sharing.failing_together(guard):
+    with failing_together(guard):
         work.budget.require(
             work.reserved,
             f"partitioning {source.name}",
             "Run it on more nodes, or on a node with more memory.",
         )
-    return ranges, share, about
+    share = join_types(Shares(guard, ranges.bounds), types)
+    return ranges, share, [nodes.ids for nodes in types], about
 
 
 def _counting(

@@ -19,6 +19,7 @@ import numpy as np
 import xxhash
 
 from hpctrain.exchange import Hosts
+from hpctrain.graph.sources.turns import running_total
 from hpctrain.guard import Guard
 from hpctrain.guard.placement import my_budget
 from hpctrain.storage.files import Receipt
@@ -140,8 +141,7 @@ class Workspace:
 
     def running_total(self, count: int) -> tuple[int, int]:
         """Return the sum of `count` over the lower ranks, and over all ranks. Collective."""
-        counts = np.concatenate(self.guard.allgather(np.array([count], np.int64)))
-        return int(counts[: self.guard.rank].sum()), int(counts.sum())
+        return running_total(self.guard, count)
 
 
 class ArrayFile:

@@ -19,8 +19,8 @@ from hpctrain.graph.partition.draft import Draft
 from hpctrain.graph.partition.pipeline import run_stages
 from hpctrain.graph.partition.workspace import Workspace
 from hpctrain.graph.settings import PartitionSettings
-from hpctrain.graph.sources.sharing import failing_together
 from hpctrain.graph.sources.source import Source
+from hpctrain.graph.sources.turns import failing_together
 from hpctrain.guard import Guard, agreement
 from hpctrain.storage import files, visibility
 

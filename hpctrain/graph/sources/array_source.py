@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import math
@@ -16,15 +15,16 @@ import pyarrow as pa
 from hpctrain.errors import InputError
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources import edge_columns
-from hpctrain.graph.sources.ids import NodeIds, show_id, whole_numbers
-from hpctrain.graph.sources.source import Edges, Members, Source
-from hpctrain.graph.sources.split_columns import (
-    SPLIT_WORDS,
-    edge_splits,
-)
+from hpctrain.graph.sources.ids import show_id, whole_numbers
+from hpctrain.graph.sources.nodes import of_arrays
+from hpctrain.graph.sources.nodes.node_ids import NodeIds
+from hpctrain.graph.sources.nodes.of_arrays import wrong_shape
+from hpctrain.graph.sources.nodes.shares import Shares
+from hpctrain.graph.sources.source import Edges, NodeContents, Source
+from hpctrain.graph.sources.split_columns import SPLIT_WORDS, edge_splits
+from hpctrain.graph.sources.turns import failing_together
 from hpctrain.guard import Guard
-from hpctrain.tables import labels
-from hpctrain.tables.formats.array_tables import ArrayTable, to_arrow
+from hpctrain.tables.files import is_turn_of
 from hpctrain.tables.formats.arrays import Array, Npy, Sliced, Sparse
 from hpctrain.tables.table import Table, Turns, listed
 from hpctrain.tables.values import as_text
@@ -41,7 +41,6 @@ NAMES = {
     for split, words in SPLIT_WORDS.items()
 }
 _PAIRS = (("src", "dst"), ("source", "target"), ("senders", "receivers"), ("row", "col"))
-_FEW_LABELS = 1 << 14
 _MOST_FEATURES = 1 << 24
 _MOST_UNLISTED_NODES = 1 << 32
 
@@ -82,9 +81,9 @@ class ArraySource(Source):
         if self._features is None:
             return
         if len(self._features.shape) != 2 or 0 in self._features.shape:
-            raise _wrong_shape(self._features, "(nodes, features)")
+            raise wrong_shape(self._features, "(nodes, features)")
         if self.width > _MOST_FEATURES:
-            raise _wrong_shape(self._features, f"at most {_MOST_FEATURES:,} wide")
+            raise wrong_shape(self._features, f"at most {_MOST_FEATURES:,} wide")
 
     @property
     def width(self) -> int:
@@ -118,81 +117,53 @@ class ArraySource(Source):
         ):
             array.allow_seeking(guard)
 
-    def _node_rows(self) -> NodeIds:
-        """Count the nodes by an array that has a row for each, or else by the edges' ids."""
+    def _count_nodes(self, guard: Guard) -> tuple[str, int]:
+        """Return the name and the length of an array of the nodes, or else count the edges' ids."""
         if self._count and not self._features:
-            return NodeIds(self.name, self._count)
+            return self.name, self._count
         array = self._features or self._find("ids", text=True) or self._find("labels", text=True)
         if array and array.shape:
-            return NodeIds(array.name, array.shape[0])
+            return array.name, array.shape[0]
         edges = self._find("edges") or self._sparse("")
         if edges and len(edges.shape) == 2 and (isinstance(edges, Sparse) or 2 not in edges.shape):
-            return NodeIds(edges.name, edges.shape[0])  # It is an adjacency matrix.
-        name, turns = self._edge_turns(0, lambda _: True)
-        chunks = (chunk for _, chunk in turns if chunk is not None)
-        largest = max((whole_numbers(chunk)[0].max(initial=-1) for chunk in chunks), default=-1)
-        if largest >= _MOST_UNLISTED_NODES:
+            return edges.name, edges.shape[0]  # It is an adjacency matrix.
+        name, turns = self._edge_turns(0, functools.partial(is_turn_of, guard.rank, guard.size))
+        with failing_together(guard):
+            ends = (whole_numbers(chunk)[0] for _, chunk in turns if chunk is not None)
+            largest = max((int(chunk.max(initial=-1)) for chunk in ends), default=-1)
+        if (largest := guard.allreduce(largest, "max")) >= _MOST_UNLISTED_NODES:
             raise InputError(
                 f"{name} has the node {largest}, but an array numbers the nodes from 0.\n"
                 "Renumber them, or give the edges as a table with --edges."
             )
-        return NodeIds(name, int(largest) + 1)
+        return name, largest + 1
 
-    def _nodes(self) -> tuple[NodeIds, labels.Labels | None, Mapping[str, Members]]:
-        ids = self._node_rows()
-        count = ids.count
-        if given_ids := self._find("ids", text=True):
-            if given_ids.shape not in ((count,), (count, 1)):
-                raise _wrong_shape(given_ids, f"({count},), one id a node")
-            ids = NodeIds.of(given_ids.name, to_arrow(given_ids.read().reshape(-1)))
+    def _nodes(self, guard: Guard) -> NodeContents:
+        origin, count = self._count_nodes(guard)
+        shares, given = Shares.even(guard, count), self._find("ids", text=True)
+        ids = of_arrays.read_ids(given, shares) if given else NodeIds(origin, shares)
         members = {
-            split: (array.name, self._members(array, NodeIds("", count)))
+            split: (array.name, of_arrays.read_members(array, shares, self._chosen(array, count)))
             for split in SPLIT_WORDS
             if (array := self._find(split))
         }
-        return ids, self._labels(count), members
+        given = self._find("labels", text=True)
+        labels = of_arrays.read_labels(given, shares, self._label_task) if given else None
+        return ids, labels, members
 
-    def _labels(self, count: int) -> labels.Labels | None:
-        if (array := self._find("labels", text=True)) is None:
+    def _chosen(self, array: Array, nodes: int) -> int | None:
+        """Return which of an array's splits to use, if it holds several."""
+        if (count := of_arrays.count_splits(array, nodes)) is None:
             return None
-        is_text = array.dtype.kind not in "biuf"
-        if array.shape[0] != count or len(array.shape) > 2 or (is_text and array.shape[1:] > (1,)):
-            raise _wrong_shape(array, f"({count},), or a row for each node")
-        if array.dtype.kind in "iuf":  # Arrow would import pandas, which delays the start.
-            if found := _few_labels(array, self._label_task):
-                return found
-            values = array.read().reshape(count, -1).astype(np.float64)
-            return labels.number_labels(array.name, values, self._label_task)
-        batches = list(ArrayTable(Sliced(array.name, array.read())).batches())
-        return labels.node_labels(array.name, batches, self._label_task)
-
-    def _members(self, array: Array, rows: NodeIds) -> np.ndarray:
-        values = array.read()
-        if sum(size > 1 for size in values.shape) > 1:
-            values = self._one_split(array, values.T if len(values) == rows.count else values)
-        values = values.reshape(-1)
-        is_mask = len(values) == rows.count > 2 and bool(np.isin(values, (0, 1)).all())
-        if is_mask or values.dtype == bool or "mask" in array.name.rpartition(":")[2].lower():
-            if len(values) != rows.count or not np.isin(values, (0, 1)).all():
-                raise InputError(f"{array.name} is not a mask.\nGive True or False for each node.")
-            return np.flatnonzero(values)
-        if ((found := rows.find(values)) < 0).any():
-            raise InputError(
-                f"{array.name}: node {values[found.argmin()]:g} is out of range.\n"
-                f"The graph has {rows.count} nodes, so give numbers from 0 to {rows.count - 1}."
-            )
-        return found
-
-    def _one_split(self, array: Array, splits: np.ndarray) -> np.ndarray:
         chosen = self.settings.split or "0"
-        if not chosen.isdigit() or int(chosen) >= len(splits):
+        if not chosen.isdigit() or int(chosen) >= count:
             raise InputError(
                 f"{array.name} has no split {chosen!r}.\n"
-                f"Give --split a number from 0 to {len(splits) - 1}."
+                f"Give --split a number from 0 to {count - 1}."
             )
-        if (note := f"using split {chosen} of {len(splits)} (--split)") not in self.notes:
+        if (note := f"using split {chosen} of {count} (--split)") not in self.notes:
             self.notes.append(note)
-        return splits[int(chosen)]
+        return int(chosen)
 
     def note_unused(self, nodes: int) -> None:
         if unused := [key for key in self._arrays if key not in self._used]:
@@ -231,7 +202,7 @@ class ArraySource(Source):
                 yield edges._replace(carried=carried, relations=names)
             for array, _ in itertools.chain(*readers.values()):
                 if array.shape[0] != done:
-                    raise _wrong_shape(array, f"({done},), with a row for each edge")
+                    raise wrong_shape(array, f"({done},), with a row for each edge")
 
     def edge_columns(self, table: Table) -> edge_columns.EdgeColumns:
         return edge_columns.EdgeColumns(table, SourceSettings(), False)  # The arrays have them.
@@ -266,7 +237,7 @@ class ArraySource(Source):
             return array.name, _transposed(array, mine)
         if array.shape == (nodes, nodes):
             return array.name, _dealt(_entries(array), mine)
-        raise _wrong_shape(array, "(2, edges)")
+        raise wrong_shape(array, "(2, edges)")
 
     def _named(self, name: str) -> Array | None:
         """Find an array whatever its letter case, and in whichever group it is."""
@@ -322,40 +293,20 @@ class ArraySource(Source):
         )
 
 
-def _wrong_shape(array: Array, wanted: str) -> InputError:
-    return InputError(f"{array.name} has the shape {array.shape}.\nIt must be {wanted}.")
-
-
 def _edge_rows(
     role: str, array: Array, read: Callable[[int, int], np.ndarray], span: range
 ) -> np.ndarray:
     width = math.prod(array.shape[1:])
     if array.shape[0] < span.stop or array.dtype.kind not in "biuf":
-        raise _wrong_shape(array, "an array of numbers with a row for each edge")
+        raise wrong_shape(array, "an array of numbers with a row for each edge")
     if width != 1 and role != "features":
-        raise _wrong_shape(array, "(edges,)")
+        raise wrong_shape(array, "(edges,)")
     rows = read(span.start, span.stop).reshape(len(span), width)
     if role in edge_columns.FLAGS:
         edge_columns.require_finite(
             role, rows, lambda row, entry: f"{array.name}, edge {span[row]}: {rows[row, entry]}"
         )
     return rows
-
-
-def _few_labels(array: Array, task: str | None) -> labels.Labels | None:
-    """Read one column with few distinct numbers in chunks, which needs far less memory."""
-    if array.shape[1:] not in ((), (1,)) or not isinstance(array, Npy | Sliced):
-        return None
-    distinct = np.empty(0, np.float64)
-    for rows in array.rows():
-        if len(distinct := np.union1d(distinct, rows.astype(np.float64))) > _FEW_LABELS:
-            return None
-    found = labels.number_labels(array.name, distinct[:, None], task, nodes=array.shape[0])
-    values, done = np.empty((array.shape[0], *found.values.shape[1:]), found.values.dtype), 0
-    for rows in array.rows():
-        places = distinct.searchsorted(rows.reshape(-1).astype(np.float64))
-        values[done : (done := done + len(rows))] = found.values.take(places, axis=0)
-    return dataclasses.replace(found, values=values)
 
 
 def _dealt(chunks: Iterator[np.ndarray], mine: Turns) -> Iterator[_Turn]:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hpctrain.errors import InputError
 from hpctrain.numerics import keyed
 from hpctrain.numerics.hashing import hash_texts
 from hpctrain.tables.values import as_numpy, as_text, canonical, is_text, matches
@@ -19,70 +17,35 @@ LABEL_NAMES = ("label", "labels", "y", "class", "target", "category", "class_lab
 _WHOLE = r"0|-?[1-9]\d{0,17}"  # An id such as "007" stays text.
 
 
-class NodeIds:
-    """`values` is int64 or text, or None if a node's id is its row. `origin` names their file."""
+class IdIndex:
+    """Finds ids among `values`, which are int64 or text.
 
-    def __init__(self, origin: str, count: int, values: pa.Array | None = None) -> None:
-        self.origin, self.count, self.values = origin, count, values
-        if values is None:
-            return
+    `repeated` has the two positions of the first id that occurs again, if one does.
+    """
+
+    def __init__(self, values: pa.Array) -> None:
+        self.values = values
         for self._salt in itertools.count():  # Try salts until no two texts have the same hash.
             keys = self._keys(values)
             self._rows = np.argsort(keys, kind="stable")
             self._sorted = keys[self._rows]
             same = np.flatnonzero(self._sorted[1:] == self._sorted[:-1])
-            if len(same) == 0:
-                return
-            first, second = self._rows[same[0] : same[0] + 2].tolist()
-            if values[first] == values[second]:
-                raise InputError(
-                    f"{origin} has node {self.show(first)} twice (rows {first} and {second}).\n"
-                    "Give each node one row, or name the column of ids with --id."
-                )
-
-    @classmethod
-    def of(cls, origin: str, values: pa.Array) -> NodeIds:
-        numbers, is_whole = whole_numbers(values)
-        if not is_whole.all():
-            return cls(origin, len(values), as_text(values).cast(pa.large_string()))
-        in_order = np.array_equal(numbers, np.arange(len(numbers)))
-        return cls(origin, len(values), None if in_order else pa.array(numbers))
-
-    @classmethod
-    def joined(cls, origin: str, types: Sequence[NodeIds]) -> NodeIds:
-        """Return the ids of several node types, end to end. They may repeat, so `find` fails."""
-        if len(types) == 1:
-            return types[0]
-        own = [
-            pa.array(np.arange(ids.count)) if ids.values is None else ids.values for ids in types
-        ]
-        kind = pa.large_string() if any(map(is_text, own)) else pa.int64()
-        every = cls(origin, sum(ids.count for ids in types))
-        every.values = pa.concat_arrays([values.cast(kind) for values in own])
-        return every
-
-    @property
-    def are_shuffled_rows(self) -> bool:
-        """Whether the ids are 0, 1, 2, ... in another order."""
-        if self.values is None or is_text(self.values):
-            return False
-        return bool(self._sorted[0] == 0 and self._sorted[-1] == self.count - 1)
+            earlier, later = self._rows[same], self._rows[same + 1]
+            if not len(same) or values.take(earlier).equals(values.take(later)):
+                break
+        self.repeated = (int(earlier[later.argmin()]), int(later.min())) if len(same) else None
 
     def find(self, cells: pa.Array | np.ndarray) -> np.ndarray:
-        """Return the row of each id, or -1."""
-        if self.values is not None and is_text(self.values):
-            texts = as_text(pa.array(cells)).cast(pa.large_string())
-            rows = self._search(self._keys(texts))
+        """Return the position of each id, or -1."""
+        if not len(self.values) or not len(cells):
+            return np.full(len(cells), -1)
+        if is_text(self.values):
+            rows = self._search(self._keys(texts := as_text_ids(cells)))
             fits = as_numpy(pc.equal(self.values.take(rows), texts).fill_null(False))
             return np.where(fits, rows, -1)
         numbers, is_whole = whole_numbers(cells)
-        if self.values is None:
-            return np.where(is_whole & (numbers >= 0) & (numbers < self.count), numbers, -1)
         rows = self._search(numbers)
         return np.where(is_whole & (as_numpy(self.values)[rows] == numbers), rows, -1)
-
-    def show(self, row: int) -> str:
-        return str(row) if self.values is None else show_id(self.values[int(row)].as_py())
 
     def _keys(self, values: pa.Array) -> np.ndarray:
         return hash_texts(values, self._salt) if is_text(values) else as_numpy(values)
@@ -91,13 +54,29 @@ class NodeIds:
         order = np.argsort(keys)  # A search in sorted order makes better use of the cache.
         places = np.empty(len(keys), np.int64)
         places[order] = np.searchsorted(self._sorted, keys[order])
-        return self._rows[np.minimum(places, self.count - 1)]
+        return self._rows[np.minimum(places, len(self._rows) - 1)]
 
 
-def owners_of(ids: pa.Array, ranks: int) -> np.ndarray:
-    """Return a rank for each text or integer id, by its hash."""
+def rows_among(count: int, cells: pa.Array | np.ndarray) -> np.ndarray:
+    """Return the numbers from 0 to `count - 1` that the cells hold, and -1 for any other cell."""
+    is_plain = isinstance(cells, np.ndarray) and cells.dtype.kind == "i"
+    if is_plain and cells.min(initial=0) >= 0 and cells.max(initial=0) < count:
+        return cells
+    numbers, is_whole = whole_numbers(cells)
+    return np.where(is_whole & (numbers >= 0) & (numbers < count), numbers, -1)
+
+
+def as_text_ids(cells: pa.Array | np.ndarray) -> pa.Array:
+    return as_text(pa.array(cells)).cast(pa.large_string())
+
+
+def by_owner(ids: pa.Array, ranks: int) -> list[np.ndarray]:
+    """Return for each rank the positions of the text or integer ids whose hash it owns."""
     keys = hash_texts(ids) if is_text(ids) else as_numpy(ids)
-    return (keyed.mix(keys.astype(np.uint64)) % np.uint64(ranks)).astype(np.int64)
+    owners = keyed.mix(keys.astype(np.uint64)) % np.uint64(ranks)
+    owners = owners.astype(np.min_scalar_type(ranks))  # NumPy sorts short integers in linear time.
+    ends = np.bincount(owners, minlength=ranks).cumsum()
+    return np.split(np.argsort(owners, kind="stable"), ends[:-1])
 
 
 def show_id(value: object) -> str:

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
-from hpctrain.graph.sources.ids import NodeIds, owners_of, whole_numbers
-from hpctrain.graph.sources.source import Edges, EdgeSet, Nodes, Source
+from hpctrain.graph.sources.ids import rows_among
+from hpctrain.graph.sources.nodes.node_ids import NodeIds
+from hpctrain.graph.sources.source import Edges, EdgeSet, Source
+from hpctrain.graph.sources.turns import failing_together, in_rounds, numbered_rounds
 from hpctrain.guard import Guard
-from hpctrain.tables.files import is_turn_of
-from hpctrain.tables.table import Turns
-from hpctrain.tables.values import as_numpy, as_text, is_text
+from hpctrain.tables.values import as_numpy
 from hpctrain.text import counted
-
-T = TypeVar("T")
 
 _STAND_INS = {
     "weights": (1.0, "its edges weigh 1"),
@@ -30,119 +25,8 @@ _STAND_INS = {
 }
 
 
-class IdIndex:
-    """Finds the rows of users' ids. Each rank holds the ids whose hash it owns.
-
-    The constructor is collective. `own_ids` are those of the rows from `first` on, or None if a
-    node's id is its row.
-    """
-
-    def __init__(
-        self,
-        guard: Guard,
-        origin: str,
-        count: int,
-        first: int,
-        own_ids: pa.Array | None,
-        node_type: str = "",
-    ) -> None:
-        self.origin, self.count, self.are_rows = origin, count, own_ids is None
-        self._guard, self.node_type = guard, node_type
-        if own_ids is not None:
-            self._is_text = is_text(own_ids)
-            places, received = self._send(own_ids)
-            rows = guard.internals.exchange([first + rows for rows in places])[0]
-            self._rows = np.append(rows, -1)  # An unknown id has the position -1.
-            self._ids = NodeIds(origin, len(rows), pa.concat_arrays(received))
-
-    def _send(self, ids: pa.Array) -> tuple[list[np.ndarray], list[pa.Array]]:
-        """Return the positions of the ids that went to each rank, and the ids from each rank."""
-        ranks = self._guard.size
-        if ranks == 1:
-            return [np.arange(len(ids))], [ids]
-        owners = owners_of(ids, ranks)
-        order = np.argsort(owners.astype(np.min_scalar_type(ranks)), kind="stable")
-        places = np.split(order, np.bincount(owners, minlength=ranks).cumsum()[:-1])
-        return places, self._guard.alltoall([ids.take(rows) for rows in places])
-
-    def find(self, cells: pa.Array | np.ndarray) -> np.ndarray:
-        """Return the row of each id, or -1. Collective, unless the ids are the rows."""
-        if self.are_rows:
-            return rows_among(self.count, cells)
-        if self._is_text:
-            ids, is_valid = as_text(pa.array(cells)).cast(pa.large_string()), np.array(True)
-        else:
-            numbers, is_valid = whole_numbers(cells)
-            ids = pa.array(numbers)
-        places, received = self._send(ids)
-        asked = pa.concat_arrays(received)
-        found = self._ids.find(asked) if self._ids.count and len(asked) else np.full(len(asked), -1)
-        counts = np.array([len(theirs) for theirs in received])
-        rows = np.empty(len(ids), np.int64)
-        answers, _ = self._guard.internals.exchange_rows(self._rows[found], counts)
-        rows[np.concatenate(places)] = answers
-        return np.where(is_valid, rows, -1)
-
-
-def rows_among(count: int, cells: pa.Array | np.ndarray) -> np.ndarray:
-    """Return the numbers from 0 to `count - 1` that the cells hold, and -1 for any other cell."""
-    is_plain = isinstance(cells, np.ndarray) and cells.dtype.kind == "i"
-    if is_plain and cells.min(initial=0) >= 0 and cells.max(initial=0) < count:
-        return cells
-    return NodeIds("", count).find(cells)
-
-
-class NodeShare(NamedTuple):
-    """The arrays of this rank's nodes."""
-
-    split: np.ndarray
-    labels: np.ndarray | None
-    user_ids: pa.Array | None
-
-
-def deal_nodes(guard: Guard, nodes: Nodes | None, bounds: np.ndarray) -> NodeShare:
-    """Give each rank its range of the nodes that rank 0 has read. Collective."""
-    counts = np.diff(bounds) * (guard.rank == 0)
-
-    def deal(array: np.ndarray | None) -> Any:
-        none = guard.broadcast(None if array is None else [array[:0]])
-        if none is None:
-            return None
-        return guard.internals.exchange_rows(none[0] if array is None else array, counts)[0]
-
-    ids, slices = nodes.ids.values if nodes else None, [None] * guard.size
-    if ids is not None:  # A slice would be pickled with all of its array's memory.
-        slices = [pa.concat_arrays([ids[start:stop]]) for start, stop in itertools.pairwise(bounds)]
-    labels = nodes.labels.values if nodes and nodes.labels else None
-    return NodeShare(deal(nodes.split if nodes else None), deal(labels), guard.alltoall(slices)[0])
-
-
-@contextlib.contextmanager
-def failing_together(guard: Guard) -> Iterator[None]:
-    """If the block raises an InputError, raise the lowest rank's on all ranks. Collective."""
-    error = None
-    try:
-        yield
-    except InputError as raised:
-        error = raised
-    if guard.allreduce(np.array(error is not None), "max"):
-        first = next(filter(None, guard.allgather(error and str(error))))
-        raise error if error and str(error) == first else InputError(first)
-
-
-def in_rounds(guard: Guard, read: Callable[[Turns], Iterator[T | None]]) -> Iterator[T | None]:
-    """Yield a chunk or None in each round, so that rank order is file order. Collective."""
-    turns = read(functools.partial(is_turn_of, guard.rank, guard.size))
-    while True:
-        with failing_together(guard):
-            chunks = list(itertools.islice(turns, guard.size))
-        if not guard.allreduce(np.array(bool(chunks)), "max"):
-            return
-        yield next((chunk for chunk in chunks if chunk is not None), None)
-
-
 def read_edges(
-    guard: Guard, source: Source, indexes: Sequence[IdIndex], layout: Mapping[str, int]
+    guard: Guard, source: Source, indexes: Sequence[NodeIds], layout: Mapping[str, int]
 ) -> Iterator[Sequence[np.ndarray]]:
     """Yield some edges in each round. Collective.
 
@@ -172,7 +56,7 @@ def _read_set(
     guard: Guard,
     source: Source,
     edge_set: EdgeSet,
-    ends: Sequence[IdIndex],
+    ends: Sequence[NodeIds],
     layout: Mapping[str, int],
 ) -> Iterator[list[np.ndarray]]:
     reader, nothing = edge_set.reader, Edges([np.empty(0, np.int64)] * 2, lambda side, edge: "")
@@ -240,10 +124,8 @@ def read_features(
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yield some float32 rows in each round, after the number of the first. Collective."""
     done = 0
-    for chunk in in_rounds(guard, source.features):
+    for first, chunk, done in numbered_rounds(guard, source.features):
         raw = np.empty((0, width)) if chunk is None else chunk
-        counts = guard.allgather(len(raw))
-        first, done = done + sum(counts[: guard.rank]), done + sum(counts)
         if done > nodes:
             break
         with failing_together(guard):

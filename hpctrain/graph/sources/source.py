@@ -22,25 +22,21 @@ from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources import edge_columns
 from hpctrain.graph.sources.edge_columns import Carried, EdgeColumns
 from hpctrain.graph.sources.end_columns import end_columns
-from hpctrain.graph.sources.ids import NodeIds, show_id
-from hpctrain.graph.sources.node_lists import Members, read_lists
+from hpctrain.graph.sources.ids import show_id
+from hpctrain.graph.sources.nodes import splits
+from hpctrain.graph.sources.nodes.joining import Nodes
+from hpctrain.graph.sources.nodes.labels import Labels
+from hpctrain.graph.sources.nodes.lists import read_lists
+from hpctrain.graph.sources.nodes.node_ids import NodeIds
+from hpctrain.graph.sources.nodes.splits import Members
 from hpctrain.graph.sources.prefixes import split_prefix
 from hpctrain.graph.store import SPLITS
 from hpctrain.guard import Guard
-from hpctrain.numerics import keyed
 from hpctrain.tables.cells import Batch
 from hpctrain.tables.formats import streams
-from hpctrain.tables.labels import Labels, lookalikes, require_classes
 from hpctrain.tables.table import Table, Turns, account, chained, listed
-from hpctrain.text import counted
 
-_SHARES = (0.6, 0.8)
-
-
-class Nodes(NamedTuple):
-    ids: NodeIds
-    labels: Labels | None
-    split: np.ndarray
+NodeContents = tuple[NodeIds, Labels | None, Mapping[str, Members]]
 
 
 class Edges(NamedTuple):
@@ -74,7 +70,7 @@ class Source(abc.ABC):
     reads_splits = False  # If it is true, the edges' own columns or masks may give their split.
     is_held_out = False  # It is true for a source of validation or test edges.
     needs_edge_ids = False  # It is true if no file lists the nodes, so that the edges name them.
-    edge_ids: Sequence[pa.Array] = ()  # These are then the ids of the sources and the destinations.
+    edge_ids: Sequence[pa.Array] = ()  # This rank then has some sources and destinations here.
     labelled_type: int | None = None
 
     def __init__(self, name: str, settings: SourceSettings) -> None:
@@ -87,9 +83,7 @@ class Source(abc.ABC):
         self.overlooked: list[tuple[str, str]] = []
         self._edge_accounts: list[tuple[str, Counter[tuple[str, str]], list[str]]] = []
         self.relations: list[Relation] = []
-        # Rank 0 finds the node types, each with the file of its nodes and whether its ids are rows.
         self.node_types: list[NodeType] = []
-        self.origins: list[tuple[str, bool]] = []
         # These are a link split's own negatives, and the relations that its edges' numbers mean.
         self.negatives: dict[str, dict[str, np.ndarray]] = {}
         self.negative_relations: dict[str, list[Relation]] = {}
@@ -107,7 +101,8 @@ class Source(abc.ABC):
         """Yield chunks of rows in node order, with None for those that are not `mine`."""
 
     @abc.abstractmethod
-    def _nodes(self) -> tuple[NodeIds, Labels | None, Mapping[str, Members]]: ...
+    def _nodes(self, guard: Guard) -> NodeContents:
+        """Return this rank's share of the ids, of the labels and of the splits. Collective."""
 
     @abc.abstractmethod
     def edges(self, mine: Turns, nodes: int) -> Iterator[Edges | None]:
@@ -178,10 +173,10 @@ class Source(abc.ABC):
         self._trained = trained
 
     def survey(self, guard: Guard) -> None:  # noqa: B027
-        """Read the nodes' tables, except their features, or verify the arrays. Collective."""
+        """Infer the types of the nodes' columns, or verify the arrays. Collective."""
 
     def find_edge_ids(self, guard: Guard) -> None:  # noqa: B027
-        """Give rank 0 the ids of the nodes that no file lists, after `survey`. Collective."""
+        """Find the ids of the nodes that no file lists, after `survey`. Collective."""
 
     def identity(self, whole: bool) -> str:
         """Return a digest of the files, or of their ends only, and of how they are read."""
@@ -208,8 +203,9 @@ class Source(abc.ABC):
         with streams.explaining(self.name):
             return {path: (os.stat(path).st_mtime_ns, os.stat(path).st_ctime_ns) for path in paths}
 
-    def nodes(self) -> Nodes:
-        return self.with_splits(*self._nodes())
+    def nodes(self, guard: Guard) -> list[Nodes]:
+        """Return this rank's share of the nodes of each type. Collective."""
+        return [self.with_splits(*self._nodes(guard))]
 
     def with_splits(
         self, ids: NodeIds, labels: Labels | None, members: Mapping[str, Members]
@@ -221,7 +217,7 @@ class Source(abc.ABC):
         if settings.task != "link" and (settings.train or settings.valid or settings.test):
             given = zip(SPLITS, (settings.train, settings.valid, settings.test), strict=True)
             paths = {name: [split_prefix(text)[1] for text in texts] for name, texts in given}
-            self.notes += [f"unused: the split in {where}" for where in {*dict(members.values())}]
+            self.notes += [f"unused: the split in {where}" for where in dict(members.values())]
             count = ids.count
             ids, labels, members, notes, headers = read_lists(
                 paths, settings, ids, labels, self.needs_edge_ids
@@ -230,64 +226,23 @@ class Source(abc.ABC):
             self.id_columns += headers
             if ids.count > count:
                 self.schema.pop("sources", None)
-        split = np.zeros(ids.count, np.uint8)
-        if labels is None or not (known := labels.known).any():
+        shares = ids.shares
+        if labels is None or not shares.total(labels.known):
             if settings.task != "link":
                 self.notes.append("there are no labels, so the graph serves for --task link only")
-            return Nodes(ids, None, split)
-        self._check_labels(labels, known)
-        if not members:
-            return Nodes(ids, labels, self._drawn_split(known))
-        for name, (where, rows) in members.items():
-            if split[rows].any():
-                row = rows[split[rows].argmax()]
-                raise InputError(
-                    f"{where}: node {ids.show(row)} is also in the {SPLITS[split[row] - 1]} split."
-                    "\nPut each node in one split at most."
-                )
-            if not known[rows].all():
-                raise InputError(
-                    f"{where}: node {ids.show(rows[known[rows].argmin()])} has no label.\n"
-                    "Label it, or leave it out of the split."
-                )
-            split[rows] = SPLITS.index(name) + 1
-        if not (split == 1).any():
-            raise InputError(f"{self.name} has no training nodes.\nMark some, or give no split.")
-        if unused := int((known & (split == 0)).sum()):
-            self.notes.append(f"the splits leave out {counted(unused, 'labelled node')}")
-        if labels.task == "classes" and np.ptp(labels.values[split == 1]) == 0:
-            self.notes.append("warning: all training nodes have the same class.")
-        return Nodes(ids, labels, split)
-
-    def _check_labels(self, labels: Labels, known: np.ndarray) -> None:
-        """Refuse labels from which nothing can be learnt, and count the missing ones."""
-        values = labels.values[known if labels.task != "classes" else slice(0)]
-        remedy = "Check the labels, or pass --task link."
-        if self.settings.task != "link" and labels.task == "classes":
-            occurs = np.zeros(len(labels.names) + 1, bool)  # The last entry is for no label.
-            occurs[labels.values] = True
-            present = [labels.names[code] for code in np.flatnonzero(occurs[:-1])]
-            require_classes(self.name, present, remedy)
-            self.notes += lookalikes("classes", present)
-        elif (
-            self.settings.task != "link"
-            and not (np.fmax.reduce(values) > np.fmin.reduce(values)).any()
-        ):
-            raise InputError(f"all nodes of {self.name} have the same label.\n{remedy}")
-        if not known.all():
-            self.notes.append(f"{int(known.sum()):,} of {counted(len(known), 'node')} have a label")
-        if labels.task == "multilabel" and (missing := int(np.isnan(values).sum())):
-            self.notes.append(f"left {counted(missing, 'missing label')} of those nodes out")
-
-    def _drawn_split(self, known: np.ndarray) -> np.ndarray:
-        seed, rows = self.settings.split_seed, np.flatnonzero(known)
-        rows = rows[np.argsort(keyed.bits(keyed.key(seed, "split"), rows))]
-        split = np.zeros(len(known), np.uint8)
-        split[rows] = 1 + np.searchsorted(_SHARES, np.arange(len(rows)) / len(rows), "right")
+            return Nodes(ids, None, np.zeros(shares.size, np.uint8))
+        if settings.task != "link":
+            self.notes += splits.require_variety(self.name, shares, labels)
+        self.notes += splits.count_missing(shares, labels)
+        if members:
+            split, notes = splits.given_split(self.name, ids, labels, members)
+            self.notes += notes
+            return Nodes(ids, labels, split)
+        seed = settings.split_seed
         self.notes.append(
             f"there is no split, so the labelled nodes were split 60/20/20 (--split-seed {seed})"
         )
-        return split
+        return Nodes(ids, labels, splits.drawn_split(shares, labels.known, seed))
 
     def note_unused(self, nodes: int) -> None:  # noqa: B027
         """Add notes on what was not used. It is called after the nodes and edges have been read."""

@@ -15,14 +15,16 @@ from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import name_two_kinds
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources import edge_columns
-from hpctrain.graph.sources.edge_ids import ids_of_edges, search_edges, union
 from hpctrain.graph.sources.end_columns import is_guessed, user_and_item
-from hpctrain.graph.sources.ids import NodeIds
 from hpctrain.graph.sources.node_tables.columns import Columns
-from hpctrain.graph.sources.node_tables.contents import Contents, Piece, contents_of, read_pieces
-from hpctrain.graph.sources.source import Edges, Members, Source
+from hpctrain.graph.sources.node_tables.contents import Contents, read_contents
+from hpctrain.graph.sources.nodes.edge_ids import ids_of_edges, search_edges
+from hpctrain.graph.sources.nodes.id_sets import union
+from hpctrain.graph.sources.nodes.node_ids import NodeIds
+from hpctrain.graph.sources.nodes.shares import Shares
+from hpctrain.graph.sources.nodes.splits import Members
+from hpctrain.graph.sources.source import Edges, NodeContents, Source
 from hpctrain.guard import Guard
-from hpctrain.tables import labels
 from hpctrain.tables.cells import Batch, is_text
 from hpctrain.tables.files import Files
 from hpctrain.tables.folder import as_one_table
@@ -52,7 +54,6 @@ class TableSource(Source):
         self.files, self._edge_paths = list(edges), edges
         asked = [settings.id, settings.split, *settings.label, *type_names]
         self._tables: dict[str, Columns] = {}
-        self._pieces: dict[str, list[Piece]] = {}
         for role, path in tables.items():
             parts = Files([str(path)], settings, *asked) if os.path.isdir(str(path)) else None
             table = as_one_table(str(path), parts) if parts else open_table(path, settings, asked)
@@ -86,7 +87,6 @@ class TableSource(Source):
                 f"{self.name} has no features: {given.table.describe()}, and none holds numbers.\n"
                 "Give columns of numbers. If the file only lists the nodes, pass it as --nodes."
             )
-        self._pieces = {role: read_pieces(guard, one) for role, one in self._tables.items()}
 
     def follow(self, trained: Mapping[str, Any]) -> None:
         super().follow(trained)
@@ -148,14 +148,17 @@ class TableSource(Source):
                 f"go from {ends}.\nName the two columns with --src and --dst."
             )
 
-    def _ids_of_edges(self, labelled: Contents | None) -> NodeIds:
-        known = labelled.ids if labelled else NodeIds("", 0)
-        values = pa.array(np.arange(known.count)) if known.values is None else known.values
-        found = ids_of_edges(self.name, self.edge_ids, values)
-        if 0 < known.count == found.unlinked:
-            raise InputError(
-                f"no node of {known.origin} has an edge: node {known.show(0)} is the first.\n"
-                "Give the labels a column of the nodes' ids, and name it with --id."
+    def _ids_of_edges(self, guard: Guard, labelled: Contents | None) -> NodeIds:
+        known = labelled.ids if labelled else NodeIds("", Shares.even(guard, 0))
+        found = ids_of_edges(guard, self.name, self.edge_ids, known.own)
+        self.edge_ids = ()
+        if known.count == found.unlinked:
+            known.shares.refuse(
+                np.ones(known.shares.size, bool),
+                lambda row: (
+                    f"no node of {known.origin} has an edge: node {known.show(row)} is the first."
+                    "\nGive the labels a column of the nodes' ids, and name it with --id."
+                ),
             )
         names = self.schema.get("edges", [])
         if found.sources:
@@ -172,13 +175,13 @@ class TableSource(Source):
             )
         return found.ids
 
-    def _nodes(self) -> tuple[NodeIds, labels.Labels | None, Mapping[str, Members]]:
+    def _nodes(self, guard: Guard) -> NodeContents:
         read = {
-            role: contents_of(columns, self._pieces.pop(role), self._label_task)
+            role: read_contents(guard, columns, self._label_task)
             for role, columns in self._tables.items()
         }
         main, listed = self._main, read.get("nodes")
-        ids = read[main.role].ids if main else self._ids_of_edges(read.get("labels"))
+        ids = read[main.role].ids if main else self._ids_of_edges(guard, read.get("labels"))
         if main and main.id is None and listed and self._follows_nodes(read[main.role], listed):
             ids = listed.ids
         tables = [read[role] for role in ("features", "nodes", "labels") if role in read]
@@ -194,9 +197,10 @@ class TableSource(Source):
                     "If its pandas index holds the ids, name the index id."
                 )
             rows = self._rows_of(table, ids, listed)
-            found = table.labels.spread(rows, ids.count) if table.labels else found
+            found = table.labels.spread(ids.shares, rows) if table.labels else found
             where = columns.table.name
-            members |= {split: (where, rows[mask]) for split, mask in table.splits.items()}
+            for split, mask in table.splits.items():
+                members[split] = where, ids.shares.mask(rows[mask])
             if columns.table.names and columns.id is not None:
                 self.schema.setdefault("ids", []).append(columns.table.names[columns.id])
                 self.id_columns.append((where, columns.table.names[columns.id]))
@@ -222,7 +226,7 @@ class TableSource(Source):
         """Whether rows that have no id are in the node table's order, not in that of the ids."""
         name, order = nameless.columns.table.name, self.settings.row_order
         _require_as_many(nameless, nodes.ids)
-        if nodes.ids.are_shuffled_rows and order is None:
+        if nodes.ids.are_shuffled_rows() and order is None:
             raise InputError(
                 f"{name} has no ids, and those of {nodes.ids.origin} are not in order.\nPass "
                 "--row-order nodes if the two files' rows go together, or --row-order id if row i "
@@ -231,22 +235,24 @@ class TableSource(Source):
         return order != "id"
 
     def _rows_of(self, contents: Contents, ids: NodeIds, nodes: Contents | None) -> np.ndarray:
-        """Return the node of each of a table's rows."""
+        """Return the node of each of this rank's rows of a table."""
         own_ids = contents.ids
         if contents.columns is self._main:
-            return np.arange(ids.count)
+            return ids.shares.rows
         if contents.columns.id is None:
             _require_as_many(contents, ids)
             beside = nodes or contents._replace(ids=ids)
             own_ids = beside.ids if self._follows_nodes(contents, beside) else own_ids
-        rows = ids.find(np.arange(own_ids.count) if own_ids.values is None else own_ids.values)
-        if (rows < 0).any():
-            raise InputError(
-                f"{own_ids.origin}, row {rows.argmin()}: node {own_ids.show(int(rows.argmin()))} "
-                f"is not in {(self._main.table if self._main else self).name} "
-                f"({(rows < 0).sum():,} such).\n"
+        rows, shares = ids.find(own_ids.own), own_ids.shares
+        unknown, listed = shares.total(rows < 0), (self._main.table if self._main else self).name
+        shares.refuse(
+            rows < 0,
+            lambda row: (
+                f"{own_ids.origin}, row {shares.first + row}: node {own_ids.show(row)} is not in "
+                f"{listed} ({unknown:,} such).\n"
                 "Give it features, or remove it. If the ids are in another column, pass --id."
-            )
+            ),
+        )
         return rows
 
 

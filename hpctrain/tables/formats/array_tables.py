@@ -100,10 +100,26 @@ class Matrix(Array):
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Callable[[int, int], np.ndarray]]:
-        whole = np.concatenate([*filter(len, self.rows()), np.empty((0, self.shape[1]))])
-        if len(whole) != self.shape[0]:
-            raise InputError(
-                f"{self.name} has {len(whole):,} rows, where {self.shape[0]:,} are declared.\n"
-                "Copy it again."
-            )
-        yield lambda start, stop: whole[start:stop]
+        chunks, held, end = filter(len, self.rows()), np.empty((0, self.shape[1])), 0
+
+        def read(start: int, stop: int) -> np.ndarray:
+            nonlocal held, end  # The rows that are held are those up to `end`.
+            pieces = [held]
+            while end < stop or stop == self.shape[0]:
+                if (rows := next(chunks, None)) is None:
+                    require_rows(self, end)
+                    break
+                end += len(rows)
+                pieces = [*pieces, rows] if end > start else [held[:0]]
+            held = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+            return (held := held[len(held) - (end - start) :])[: stop - start]
+
+        yield read
+
+
+def require_rows(array: Array, found: int) -> None:
+    if found != array.shape[0]:
+        raise InputError(
+            f"{array.name} has {found:,} rows, where {array.shape[0]:,} are declared.\n"
+            "Copy it again."
+        )

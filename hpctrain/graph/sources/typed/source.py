@@ -5,26 +5,26 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import NodeType, Relation, unknown_name
 from hpctrain.graph.settings import SourceSettings
-from hpctrain.graph.sources.edge_ids import search_edges, union
 from hpctrain.graph.sources.end_columns import require_own_type
-from hpctrain.graph.sources.ids import NodeIds, whole_numbers
+from hpctrain.graph.sources.ids import whole_numbers
+from hpctrain.graph.sources.nodes.edge_ids import search_edges
+from hpctrain.graph.sources.nodes.id_sets import overlap, union
+from hpctrain.graph.sources.nodes.joining import Nodes
+from hpctrain.graph.sources.nodes.node_ids import NodeIds
 from hpctrain.graph.sources.prefixes import split_prefix
-from hpctrain.graph.sources.source import Edges, EdgeSet, Nodes, Source
+from hpctrain.graph.sources.source import Edges, EdgeSet, Source
 from hpctrain.graph.sources.table_source import TableSource
 from hpctrain.guard import Guard
 from hpctrain.tables.table import Turns
-from hpctrain.tables.values import is_text
 
 _FEW_RELATIONS = 10
 
@@ -38,7 +38,7 @@ class EdgeList(NamedTuple):
 
 
 class _End(NamedTuple):
-    """The distinct ids at one end of an edge list, and the place of the first."""
+    """This rank's share of the ids at one end of an edge list, and the place of the first."""
 
     node_type: str
     ids: pa.Array
@@ -100,8 +100,8 @@ class TypedSource(Source):
                 found = search_edges(guard, entry.reader, sides)
                 types = (entry.relation[2 * side] for side in sides)
                 self._ends += map(_End, types, found.ids, found.firsts)
-                tails = len(found.ids[-1]) if found.ids and guard.rank == 0 else math.inf
-                if len(found.relations) > max(tails, _FEW_RELATIONS):
+                tails = guard.allreduce(len(found.ids[-1])) if found.ids else None
+                if tails is not None and len(found.relations) > max(tails, _FEW_RELATIONS):
                     self.notes.append(
                         f"warning: {entry.reader.name} has {len(found.relations):,} relations, but "
                         f"only {tails:,} different tails.\nIf its last column holds the relations, "
@@ -143,19 +143,24 @@ class TypedSource(Source):
     def edge_data(self) -> tuple[set[str], int]:
         return set(), 0
 
-    def _nodes(self) -> Any:
+    def _nodes(self, guard: Guard) -> Any:
         raise TypeError("each node type has its own nodes")
 
-    def nodes(self) -> Nodes:
+    def nodes(self, guard: Guard) -> list[Nodes]:
         for name, source in self._types.items():
             if ends := [end.ids for end in self._ends if end.node_type == name]:
                 source.edge_ids = [union(ends)] * 2
-        read = {name: source._nodes() for name, source in self._types.items()}
-        self._check_types({name: ids for name, (ids, _, _) in read.items()})
-        labelled = [name for name, (_, labels, _) in read.items() if labels and labels.known.any()]
+        read = {name: source._nodes(guard) for name, source in self._types.items()}
+        self._check_types(guard, {name: ids for name, (ids, _, _) in read.items()})
+        self._ends = []
+        labelled = [
+            name
+            for name, (ids, labels, _) in read.items()
+            if labels and ids.shares.total(labels.known)
+        ]
         target = self._labelled_type(labelled)
         nodes = {
-            name: Nodes(ids, None, np.zeros(ids.count, np.uint8))
+            name: Nodes(ids, None, np.zeros(ids.shares.size, np.uint8))
             for name, (ids, _, _) in read.items()
         }
         if target:
@@ -172,20 +177,14 @@ class TypedSource(Source):
             ids = nodes[name].ids
             for where, header in source.id_columns if not self.settings.id else ():
                 require_own_type(where, header, name, self._types, self.schema.get("ends", {}))
-            has_text_ids = ids.values is not None and is_text(ids.values)
-            self.node_types.append(NodeType(name, ids.count, source.width, has_text_ids))
-            self.origins.append((ids.origin, ids.values is None))
+            ids.node_type = name
+            self.node_types.append(NodeType(name, ids.count, source.width, ids.are_text))
             source.note_unused(ids.count)
             if not source.width:
                 source.warn_of_overlooked_features()
             self.add_notes_of(source)
             self.schema.setdefault("types", {})[name] = source.schema
-        ids = NodeIds.joined(self.name, [entry.ids for entry in nodes.values()])
-        labels = None
-        if target and (own := nodes[target].labels):
-            first = sum(node_type.nodes for node_type in self.node_types[: self.labelled_type])
-            labels = own.spread(np.arange(first, first + len(own.values)), ids.count)
-        return Nodes(ids, labels, np.concatenate([entry.split for entry in nodes.values()]))
+        return list(nodes.values())
 
     def _labelled_type(self, labelled: list[str]) -> str | None:
         settings, names = self.settings, list(self._types)
@@ -210,16 +209,16 @@ class TypedSource(Source):
     def _relation_names(self) -> set[str]:
         return {name for relation in self.relations for name in (str(relation), relation.name)}
 
-    def _check_types(self, ids: Mapping[str, NodeIds]) -> None:
+    def _check_types(self, guard: Guard, ids: Mapping[str, NodeIds]) -> None:
         """Without a table of a type's nodes, a wrong id or a misspelt type would make new nodes."""
         for end in self._ends:
-            if len(end.ids) == 0 or whole_numbers(end.ids)[1].all():
+            if guard.allreduce(bool(whole_numbers(end.ids)[1].all()), "min"):
                 continue  # Numbers say nothing about their type.
             own = [other.ids for other in self._ends if other is not end and other[0] == end[0]]
-            if any(pc.any(pc.is_in(end.ids, theirs.cast(end.ids.type))).as_py() for theirs in own):
+            if any(overlap(guard, end.ids, theirs) for theirs in own):
                 continue
             for name, theirs in ids.items():
-                if name == end.node_type or (theirs.find(end.ids) < 0).any():
+                if name == end.node_type or theirs.shares.total(theirs.find(end.ids) < 0):
                     continue
                 if own or difflib.get_close_matches(end.node_type.lower(), [name.lower()], 1, 0.7):
                     raise InputError(

@@ -13,13 +13,16 @@ import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import MOST_RELATIONS
-from hpctrain.graph.sources.ids import NodeIds, owners_of, whole_numbers
-from hpctrain.graph.sources.sharing import failing_together
+from hpctrain.graph.sources.ids import whole_numbers
+from hpctrain.graph.sources.nodes.id_sets import in_order, share_out, union
+from hpctrain.graph.sources.nodes.node_ids import NodeIds
+from hpctrain.graph.sources.nodes.shares import Shares
 from hpctrain.graph.sources.source import Source
+from hpctrain.graph.sources.turns import failing_together
 from hpctrain.guard import Guard
 from hpctrain.guard.limits import BULK_SECONDS
 from hpctrain.tables.files import is_turn_of
-from hpctrain.tables.values import as_numpy, as_text, is_text
+from hpctrain.tables.values import as_text
 
 _LEAST_BYTES_TO_MERGE = 1 << 23
 
@@ -31,15 +34,6 @@ class EdgeIds(NamedTuple):
     shared: int  # The number of ids that occur both as a source and as a destination.
     unlinked: int  # The number of ids that occur in no edge.
     sources: int | None  # The number of sources, if the graph is bipartite.
-
-
-def union(groups: Sequence[pa.Array]) -> pa.Array:
-    """Return the distinct ids of some groups. If all are integers, so is the result, sorted."""
-    if any(map(is_text, groups)):
-        return pc.unique(pa.concat_arrays([group.cast(pa.large_string()) for group in groups]))
-    numbers = np.concatenate([np.empty(0, np.int64), *map(as_numpy, groups)])
-    numbers.sort()  # A hash table would take several times the memory.
-    return pa.array(np.delete(numbers, np.flatnonzero(numbers[1:] == numbers[:-1])))
 
 
 class _Distinct:
@@ -70,22 +64,15 @@ class _Distinct:
         self._merged = union([self._merged, *self._pending])
         self._pending.clear()
 
-    def on_rank_0(self, guard: Guard) -> pa.Array:
-        """Return all ranks' ids on rank 0, and none on the others. Collective.
-
-        Most ranks may have seen an id, so the ranks first share out the removal of its copies.
-        """
+    def take(self) -> pa.Array:
+        """Return the ids, and forget them."""
         self._merge()
         ids, self._merged = self._merged, union([])
-        if guard.allreduce(is_text(ids), "max"):
-            ids = ids.cast(pa.large_string())
-        owners = owners_of(ids, guard.size)
-        ids = union(guard.alltoall([ids.filter(owners == rank) for rank in range(guard.size)]))
-        return union(guard.internals.gather(ids))
+        return ids
 
 
 class Found(NamedTuple):
-    ids: list[pa.Array]  # On rank 0, each end's distinct ids. The other ranks have none.
+    ids: list[pa.Array]  # This is this rank's share of each end's distinct ids.
     firsts: list[str]  # This is the place of each end's first id.
     relations: set[str]  # These are the names of the relations, if the edges name theirs.
 
@@ -107,24 +94,27 @@ def search_edges(guard: Guard, reader: Source, sides: Sequence[int]) -> Found:
                     "Check that its columns are the head, the relation and the tail."
                 )
     reader.forget_edges()
-    ids = [end.on_rank_0(guard) for end in ends]
+    ids = [share_out(guard, [end.take()])[0] for end in ends]
+    firsts = [
+        next(filter(None, places), "") for places in zip(*guard.allgather(firsts), strict=True)
+    ]
     return Found(ids, firsts, names.union(*guard.allgather(names)))
 
 
-def ids_of_edges(origin: str, ends: Sequence[pa.Array], labelled: pa.Array) -> EdgeIds:
-    """Number the distinct ids of the sources and of the destinations, and the `labelled` ones."""
+def ids_of_edges(
+    guard: Guard, origin: str, ends: Sequence[pa.Array], labelled: pa.Array
+) -> EdgeIds:
+    """Number all ranks' sources and destinations, and their `labelled` ids. Collective."""
     groups = [*ends, labelled]
     parsed = [whole_numbers(group) for group in groups]
-    if all(is_whole.all() for _, is_whole in parsed):
-        groups = [union([pa.array(numbers)]) for numbers, _ in parsed]
-    else:
-        groups = [group.cast(pa.large_string()) for group in groups]
+    if guard.allreduce(all(is_whole.all() for _, is_whole in parsed), "min"):
+        groups = [pa.array(numbers) for numbers, _ in parsed]
     del parsed
-    sources, destinations, _ = groups
-    linked, every = len(union([sources, destinations])), union(groups)
-    shared, unlinked = len(sources) + len(destinations) - linked, len(every) - linked
+    sources, destinations, _ = groups = share_out(guard, groups)
+    sizes = len(sources), len(destinations), len(union(groups[:2])), len(every := union(groups))
+    first, second, linked, count = guard.allreduce(np.array(sizes)).tolist()
+    shared, unlinked, shares = first + second - linked, count - linked, Shares.even(guard, count)
     if shared or unlinked or not linked:
-        in_order = every.sort() if is_text(every) else every
-        return EdgeIds(NodeIds.of(origin, in_order), shared, unlinked, None)
-    in_order = pa.concat_arrays([sources.sort(), destinations.sort()])
-    return EdgeIds(NodeIds.of(origin, in_order), 0, 0, len(sources))
+        return EdgeIds(NodeIds.of(origin, shares, [in_order(guard, every)]), shared, unlinked, None)
+    chunks = [in_order(guard, sources), in_order(guard, destinations, first)]
+    return EdgeIds(NodeIds.of(origin, shares, chunks), 0, 0, first)
