@@ -11,6 +11,9 @@ import sys
 
 import make_wide_graph
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 from common import (
     HERE,
     PARTITION_FLAGS,
@@ -37,12 +40,40 @@ def wide_file(nodes):
     return path
 
 
+def wide_tables(nodes):
+    """Return a folder with the wide graph as edges.csv and nodes.csv, with text ids and labels."""
+
+    def texts(prefix, numbers):
+        return pc.binary_join_element_wise(prefix, pa.array(numbers).cast(pa.string()), "-")
+
+    folder = WORK / f"wide-tables-{nodes}"
+    if not folder.exists():
+        graph, draft = make_wide_graph.make_graph(nodes, seed=0), fresh("wide-tables")
+        src, dst = (texts("user", ends) for ends in graph["edge_index"])
+        columns = {"id": texts("user", np.arange(nodes)), "label": texts("class", graph["y"])}
+        columns |= {f"x{number}": column for number, column in enumerate(graph["x"].T)}
+        draft.mkdir()
+        pa.csv.write_csv(pa.table({"src": src, "dst": dst}), draft / "edges.csv")
+        pa.csv.write_csv(pa.table(columns), draft / "nodes.csv")
+        draft.rename(folder)
+    return folder
+
+
 def tiny_file():
     """Return a graph that is imported with almost no memory, so it shows that of the libraries."""
     rng, path = np.random.default_rng(0), WORK / "tiny.npz"
     edges, labels = rng.integers(0, 1000, (2, 5000)), rng.integers(0, 4, 1000)
     np.savez(path, edge_index=edges, x=np.ones((1000, 4)), y=labels)
     return path
+
+
+def tiny_tables():
+    (folder := fresh("tiny-tables")).mkdir()
+    rows = (f"user-{row},class-{row % 4},0.5\n" for row in range(1000))
+    (folder / "nodes.csv").write_text("".join(["id,label,x0\n", *rows]))
+    rows = (f"user-{row % 1000},user-{row * row % 997}\n" for row in range(5000))
+    (folder / "edges.csv").write_text("".join(["src,dst\n", *rows]))
+    return folder
 
 
 def partition(name, source, ranks, parts, environment=NOW):
@@ -85,24 +116,30 @@ def memory(source, args):
     def peak(source, ranks):
         return partition("", source, ranks, args.parts)[" MiB"]
 
-    for graph in (tiny_file(), source):  # This compiles the kernels, which takes memory.
+    tiny = tiny_tables() if source.is_dir() else tiny_file()
+    for graph in (tiny, source):  # This compiles the kernels, which takes memory.
         peak(graph, 2)
-    figures = {f"on {ranks}": [peak(source, ranks) - peak(tiny_file(), ranks)] for ranks in (1, 8)}
+    figures = {f"on {ranks}": [peak(source, ranks) - peak(tiny, ranks)] for ranks in (1, 8)}
     show(figures, "MiB of the largest rank")
     return [check_ratio(figures, "on 8", "on 1", at_most=0.3)]
 
 
 if __name__ == "__main__":
     parts = {"speed": speed, "memory": memory}
+    graphs = {
+        "wide": lambda scale: wide_file(10**7 * scale),
+        "tables": lambda scale: wide_tables(10**7 * scale),
+        "products": graph_file,
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--graph", choices=("wide", "products"), default="wide")
+    parser.add_argument("--graph", choices=list(graphs), default="wide")
     parser.add_argument("--scale", type=int, default=1, help="a multiple of the graph's size")
     parser.add_argument("--parts", type=int, default=8)
     parser.add_argument("--against", default="c273c3b", metavar="COMMIT")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
-    graph = wide_file(10**7 * args.scale) if args.graph == "wide" else graph_file(args.scale)
+    graph = graphs[args.graph](args.scale)
     sys.exit(0 if all(parts[args.part](graph, args)) else 1)

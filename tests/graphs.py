@@ -44,10 +44,13 @@ def read_with_h5py(store):
     columns = {}
     for path in sorted(store.glob("part-*.h5")):
         with h5py.File(path) as file:
-            for name, dataset in file.items():
-                columns.setdefault(name, []).append(
-                    np.diff(dataset) if name == "indptr" else dataset[...]
-                )
+            part = {name: dataset[...] for name, dataset in file.items()}
+        part["indptr"] = np.diff(part["indptr"])
+        if "user_id_text" in part:
+            texts = np.split(part.pop("user_id_text"), part.pop("user_id_ends")[1:])[:-1]
+            part["user_ids"] = np.array([text.tobytes().decode() for text in texts], str)
+        for name, values in part.items():
+            columns.setdefault(name, []).append(values)
     columns = {name: np.concatenate(pieces) for name, pieces in columns.items()}
     ids = columns["source_ids"]
     edges = zip(ids[columns.pop("indices")], np.repeat(ids, columns["indptr"]), strict=True)

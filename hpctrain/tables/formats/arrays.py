@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
 
@@ -19,6 +20,7 @@ from hpctrain.tables.formats.zip_members import StoredMember
 
 CHUNK_BYTES = 1 << 24
 _COLUMN_COPIES = 4  # Chunks of columns are smaller, because they are copied several times.
+_MOST_SEEKS = 1 << 14  # With more columns, reading a piece of each for every chunk is too slow.
 NPY_MARK = b"\x93NUMPY"
 
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
@@ -93,6 +95,7 @@ class Npy(Array):
         self, name: str, opener: Opener, size: int | None, member: StoredMember | None = None
     ) -> None:
         self.name, self._open, self._member = name, opener, member
+        self.is_seekable = False  # If it is true, a seek neither decompresses nor skips a checksum.
         with opener() as file:
             try:
                 version = np.lib.format.read_magic(file)
@@ -110,7 +113,7 @@ class Npy(Array):
             self._member.verify(guard)
             with self._member.open() as file:
                 self._start += file.tell()
-            self._open, self._member = self._member.open, None
+            self._open, self._member, self.is_seekable = self._member.open, None, True
 
     def _values(self, file: Any, start: int, count: int, out: Any = None) -> np.ndarray:
         if self.dtype.hasobject:
@@ -128,15 +131,26 @@ class Npy(Array):
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Callable[[int, int], np.ndarray]]:
-        width = math.prod(self.shape[1:])
+        (height, *shape), width = self.shape, math.prod(self.shape[1:])
+
+        def by_row(start: int, stop: int) -> np.ndarray:
+            values = self._values(file, start * width, (stop - start) * width)
+            return values.reshape(stop - start, *shape)
+
+        def by_column(start: int, stop: int) -> np.ndarray:
+            columns = np.empty((width, stop - start), self.dtype)
+            for column, values in enumerate(columns):
+                self._values(file, column * height + start, len(values), values)
+            return columns.T.reshape((stop - start, *shape), order="F")
+
         with self._open() as file:
-            if self._by_column and width > 1:  # No row is complete before the last column.
-                whole = self._values(file, 0, self.shape[0] * width).reshape(self.shape, order="F")
+            if not self._by_column or width <= 1:
+                yield by_row
+            elif self.is_seekable and width <= _MOST_SEEKS:
+                yield by_column
+            else:  # No row is complete before the last column.
+                whole = by_column(0, height)
                 yield lambda start, stop: whole[start:stop]
-            else:
-                yield lambda start, stop: self._values(
-                    file, start * width, (stop - start) * width
-                ).reshape(stop - start, *self.shape[1:])
 
     def column_turns(self, mine: Callable[[int], bool]) -> Iterator[tuple[int, np.ndarray | None]]:
         height, count = self.shape
@@ -159,7 +173,9 @@ class Npy(Array):
 def open_npy(path: streams.AnyPath) -> Array:
     with streams.explaining(path), path.open("rb") as file:
         size = file.seek(0, 2) if file.read(len(NPY_MARK)) == NPY_MARK else None
-    return Npy(str(path), lambda: streams.opened(path), size)
+    array = Npy(str(path), lambda: streams.opened(path), size)
+    array.is_seekable = size is not None and isinstance(path, Path)
+    return array
 
 
 class Sparse(Array):
@@ -169,31 +185,37 @@ class Sparse(Array):
         self, name: str, indptr: Array, indices: Array, values: Array | None, width: int | None
     ) -> None:
         self.name, self.dtype = name, np.dtype(np.float32)
-        self._indices, self._values = indices, values
-        self._indptr = ends = indptr.read().reshape(-1)
-        is_whole = all(
-            part.dtype.kind in "iu" and len(part.shape) == 1 for part in (indptr, indices)
-        )
-        count = indices.shape[0]
-        if not (is_whole and len(ends) and ends[0] == 0 and ends[-1] == count) or (
-            (ends[1:] < ends[:-1]).any() or (values and values.shape != (count,))
-        ):
+        self._indptr, self._indices, self._values = indptr, indices, values
+        parts, count, last = (indptr, indices), indices.shape[0], None
+        fits = all(part.dtype.kind in "iu" and len(part.shape) == 1 for part in parts)
+        for ends in indptr.rows() if fits else ():
+            fits &= ends[0] == 0 if last is None else ends[0] >= last
+            fits &= (ends[1:] >= ends[:-1]).all()
+            last = ends[-1]
+        if not fits or last != count or (values and values.shape != (count,)):
             raise InputError(f"{name} is not a CSR matrix: its parts do not fit.\nWrite it again.")
         if width is None:
             width = 1 + max((int(chunk.max()) for chunk in indices.rows()), default=0)
-        self.shape = len(ends) - 1, width
+        self.shape = indptr.shape[0] - 1, width
 
     def entries(self) -> Iterator[np.ndarray]:
         """Yield the entries' row and column indices, as arrays of shape (2, n)."""
-        done = 0
-        for columns in self._indices.rows():
-            places = np.arange(done, done := done + len(columns))
-            yield np.stack([np.searchsorted(self._indptr, places, "right") - 1, columns])
+        done, row, step = 0, -1, self._indices.chunk_length(1)
+        with self._indices.reading() as indices:
+            for ends in self._indptr.rows():
+                while done < (last := int(ends[-1])):
+                    start, done = done, min(done + step, last)
+                    rows = row + ends.searchsorted(np.arange(start, done), "right")
+                    yield np.stack([rows, indices(start, done)])
+                row += len(ends)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Callable[[int, int], np.ndarray]]:
         def read(start: int, stop: int) -> np.ndarray:
-            ends = self._indptr[start : stop + 1].astype(np.int64)
+            # A compressed file would start again if it had to go back for the first offset.
+            first = [known.pop(start)] if start in known else []
+            ends = np.append(first, offsets(start + len(first), stop + 1)).astype(np.int64)
+            known[stop] = ends[-1]
             columns, dense = indices(ends[0], ends[-1]), np.zeros((stop - start, width), np.float32)
             if len(columns) and not 0 <= columns.min() <= columns.max() < width:
                 raise InputError(f"{self.name} has a column out of range.\nWrite it again.")
@@ -201,8 +223,9 @@ class Sparse(Array):
             np.add.at(dense, places, values(ends[0], ends[-1]) if self._values else 1)
             return dense
 
-        width = self.shape[1]
+        width, known = self.shape[1], dict[int, int]()
         with (
+            self._indptr.reading() as offsets,
             self._indices.reading() as indices,
             (self._values or self._indices).reading() as values,
         ):
