@@ -10,7 +10,8 @@ from __future__ import annotations
 import ctypes
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,21 +52,53 @@ def open_file(path: Path) -> h5py.File:
 
 def write_file(path: Path, datasets: Sequence[Dataset], **attributes: Any) -> Receipt:
     """Write and sync a new file."""
-    skeleton = _SparseFile()
-    offsets = _lay_out(skeleton, datasets, attributes)
-    digest, size, started = xxhash.xxh3_128(), 0, 0
-    with writing(path), path.open("wb") as file:
-        for data in _contents(skeleton, offsets):
-            for start in range(0, len(data), _WRITE_BYTES):
-                block = data[start : start + _WRITE_BYTES]
-                digest.update(block)
-                size += file.write(block)
-                if size - started >= _WRITE_BYTES:
-                    _start_writing_back(file.fileno(), started, _WRITE_BYTES)
-                    started += _WRITE_BYTES
-        file.flush()
-        os.fsync(file.fileno())
-    return Receipt(bytes=size, xxh3_128=digest.hexdigest())
+    writer = FileWriter(path, datasets, **attributes)
+    writer.write()
+    return writer.sync()
+
+
+class FileWriter:
+    """Writes a new file in several steps, between which it is closed and the disk catches up."""
+
+    def __init__(self, path: Path, datasets: Sequence[Dataset], **attributes: Any) -> None:
+        self._path, self._skeleton = path, _SparseFile()
+        self._waiting = deque(_lay_out(self._skeleton, datasets, attributes))
+        self._digest, self._size, self._started = xxhash.xxh3_128(), 0, 0
+
+    def write(self, unready: Collection[str] = ()) -> None:
+        """Write the rest of the file, or stop before the first of the `unready` datasets."""
+        with writing(self._path), self._path.open("ab" if self._size else "wb") as file:
+            for data in self._contents(unready):
+                for start in range(0, len(data), _WRITE_BYTES):
+                    block = data[start : start + _WRITE_BYTES]
+                    self._digest.update(block)
+                    self._size += file.write(block)
+                    if self._size - self._started >= _WRITE_BYTES:
+                        _start_writing_back(file.fileno(), self._started, _WRITE_BYTES)
+                        self._started += _WRITE_BYTES
+
+    def sync(self) -> Receipt:
+        """Wait until the file is on the disk. Call it once all has been written."""
+        with writing(self._path), self._path.open("ab") as file:
+            os.fsync(file.fileno())
+        return Receipt(bytes=self._size, xxh3_128=self._digest.hexdigest())
+
+    def _contents(self, unready: Collection[str]) -> Iterator[memoryview]:
+        while self._waiting:
+            offset, dataset = self._waiting[0]
+            yield self._layout_up_to(offset)
+            if dataset.name in unready:
+                return
+            for chunk in dataset.chunks():
+                yield np.asarray(chunk, dataset.dtype, order="C").reshape(-1).view(np.uint8).data
+            if self._size != offset + dataset.nbytes:
+                raise RuntimeError(f"{dataset.name} changed size while it was being written.")
+            self._waiting.popleft()
+        yield self._layout_up_to(self._skeleton.size)
+
+    def _layout_up_to(self, offset: int) -> memoryview:
+        self._skeleton.seek(self._size)
+        return memoryview(self._skeleton.read(max(0, offset - self._size)))
 
 
 def _start_writing_back(descriptor: int, start: int, length: int) -> None:
@@ -98,19 +131,6 @@ def _lay_out(
             if dataset.nbytes:
                 offsets.append((made.get_offset(), dataset))
     return sorted(offsets, key=lambda pair: pair[0])
-
-
-def _contents(skeleton: _SparseFile, offsets: list[tuple[int, Dataset]]) -> Iterator[memoryview]:
-    skeleton.seek(0)
-    for offset, dataset in offsets:
-        yield memoryview(skeleton.read(offset - skeleton.tell()))
-        for chunk in dataset.chunks():
-            data = np.asarray(chunk, dataset.dtype, order="C").reshape(-1).view(np.uint8)
-            skeleton.seek(len(data), os.SEEK_CUR)
-            yield data.data
-        if skeleton.tell() != offset + dataset.nbytes:
-            raise RuntimeError(f"{dataset.name} changed size while it was being written.")
-    yield memoryview(skeleton.read(skeleton.size - skeleton.tell()))
 
 
 class _SparseFile(io.RawIOBase):

@@ -151,23 +151,16 @@ def write_parts(
     records, record_type = _send_records(work, bounds, new_ids, assignment, fields)
     del fields, degrees
 
-    features, digest, start = [], 0, 0
-    for name, size, width, _ in types:
-        column = _Column(work, bounds, size * (width + 2), np.int32)
-        blocks = sharing.read_features(guard, source.of_type(name), size, width) if width else ()
-        for row, block in blocks:
-            work.progress(f"reading the features, {(first := start + row) / count:.0%} done")
-            digest += keyed.digest(keyed.row_sums(block), np.arange(first, first + len(block)))
-            ids = table.values[first : first + len(block)]
-            for rows in work.batches(len(block), width):
-                column.send_rows(
-                    ids[rows], bounds.searchsorted(ids[rows], "right") - 1, block[rows]
-                )
+    features, start = {}, 0
+    for number, (_, size, width, _) in enumerate(types):
         own = slice(*(max(0, key - graph.ranges.first) for key in (start, start + size)))
-        features.append((column, guard.allreduce(np.bincount(assignment[own], minlength=parts))))
+        rows_by_part = guard.allreduce(np.bincount(assignment[own], minlength=parts))
+        column = _Column(work, bounds, size * (width + 2), np.int32)
+        features[store.feature_dataset(number, len(types))] = column, rows_by_part, width
         start += size
 
-    def write(part: int) -> tuple[dict[str, int], Receipt]:
+    def begin(part: int) -> tuple[dict[str, int], hdf5.FileWriter]:
+        """Write a part up to its features. The disk then works while those are being sent."""
         counts = {name: int(totals[part]) for name, totals in sizes.items()} | {"cut_edges": 0}
 
         def indices() -> Iterator[np.ndarray]:
@@ -176,29 +169,55 @@ def write_parts(
                 counts["cut_edges"] += int(np.count_nonzero((ids < first) | (ids >= stop)))
                 yield ids
 
-        path = work.new_path()
-        datasets = _record_datasets(records.values(part), record_type, counts["nodes"], path)
+        record_file = work.new_path()
+        datasets = _record_datasets(records.values(part), record_type, counts["nodes"], record_file)
         if texts:
             shape, chunks = (int(text_bytes[part]),), functools.partial(texts.values, part)
             datasets.append(hdf5.Dataset("user_id_text", np.dtype(np.uint8), shape, chunks))
         datasets.append(hdf5.Dataset("indices", graph.dtype, (counts["edges"],), indices))
-        for number, (column, rows_by_part) in enumerate(features):
-            name = store.feature_dataset(number, len(types))
-            size = int(rows_by_part[part]), types[number].features
+        for name, (column, rows_by_part, width) in features.items():
+            size = int(rows_by_part[part]), width
             datasets.append(column.dataset(part, name, size, np.float32, np.float32))
         for name, column in carried.items():
             length = counts["edges"], *[layout[name]] * (name == "features")
             kinds = word_type(name), EDGE_COLUMNS[name]
             datasets.append(column.dataset(part, f"edge_{name}", length, *kinds))
-        file = folder / store.part_file(part)
-        receipt = hdf5.write_file(file, datasets, format=2 if layout else 1)
-        path.unlink()
-        return counts, receipt
+        file = hdf5.FileWriter(folder / store.part_file(part), datasets, format=2 if layout else 1)
+        file.write(unready=features)
+        return counts, file
 
-    written = list(map(write, range(*_first_parts(parts, guard.size)[guard.rank :][:2])))
+    begun = list(map(begin, range(*_first_parts(parts, guard.size)[guard.rank :][:2])))
+    columns = [column for column, _, _ in features.values()]
+    digest = _send_features(work, source, types, columns, table, bounds)
+    for _, file in begun:
+        file.write()
+    written = [(counts, file.sync()) for counts, file in begun]
     written = [pair for theirs in guard.internals.gather(written) for pair in theirs]
     receipts = {store.part_file(part): receipt for part, (_, receipt) in enumerate(written)}
     return [counts for counts, _ in written], receipts, sum(guard.allgather(digest)) % 2**64
+
+
+def _send_features(
+    work: Workspace,
+    source: Source,
+    types: list[NodeType],
+    columns: list[_Column],
+    new_ids: NodeTable,
+    bounds: np.ndarray,
+) -> int:
+    """Read each type's features into its column. Return the digest of this rank's. Collective."""
+    digest, start = 0, 0
+    for (name, size, width, _), column in zip(types, columns, strict=True):
+        blocks = sharing.read_features(work.guard, source.of_type(name), size, width)
+        for row, block in blocks if width else ():
+            work.progress(f"reading the features, {(first := start + row) / bounds[-1]:.0%} done")
+            digest += keyed.digest(keyed.row_sums(block), np.arange(first, first + len(block)))
+            ids = new_ids.values[first : first + len(block)]
+            parts = bounds.searchsorted(ids, "right") - 1
+            for rows in work.batches(len(block), width):
+                column.send_rows(ids[rows], parts[rows], block[rows])
+        start += size
+    return digest
 
 
 def write_negatives(path: Path, source: Source, ids: np.dtype[Any]) -> Receipt:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +11,13 @@ from hpctrain.graph.partition.workspace import Ranges, Workspace, offsets_of
 from hpctrain.numerics.compiled import kernel, prefetch
 
 _APPEND_BYTES = 1 << 16  # Spilling waits until the buckets have about this much each.
+
+
+class _Batch(NamedTuple):
+    """What one exchange has brought. Each sender has sent a run of values for each bucket."""
+
+    values: np.ndarray
+    ends: np.ndarray
 
 
 class Shuffle:
@@ -26,51 +32,59 @@ class Shuffle:
     ) -> None:
         self.ranges, self.dtype = ranges, np.dtype(dtype)
         self._work, self._most_bytes, self._stem = work, most_bytes, work.new_path()
-        self._held: dict[int, list[np.ndarray]] = defaultdict(list)
+        self._first, stop = ranges.buckets[ranges.rank : ranges.rank + 2].tolist()
+        self._batches: list[_Batch] = []
         self._held_bytes = 0
-        self._spilled: dict[int, int] = defaultdict(int)  # The number of values in each file.
+        # These are the numbers of values that each own bucket has in memory and in its file.
+        self._held, self._spilled = np.zeros((2, stop - self._first), np.int64)
 
     def send(self, values: np.ndarray, counts: np.ndarray) -> None:
         """Send the first `counts[0]` values to bucket 0, and so on. Collective."""
-        guard, buckets = self._work.guard, self.ranges.buckets
-        first, own = int(buckets[guard.rank]), int(np.diff(buckets)[guard.rank])
+        guard, buckets, own = self._work.guard, self.ranges.buckets, len(self._held)
         sent = np.diff(offsets_of(counts)[buckets])
-        counts, _ = guard.internals.exchange_rows(counts, np.diff(buckets))
+        counts, _ = guard.internals.exchange_rows(
+            counts, np.diff(buckets), np.full(guard.size, own)
+        )
         counts = counts.reshape(guard.size, own)
         values, _ = guard.internals.exchange_rows(values, sent, counts.sum(axis=1))
-        ends = offsets_of(counts.reshape(-1)).tolist()
-        for index in np.flatnonzero(counts.any(axis=0)).tolist():
-            runs = [values[ends[at] : ends[at + 1]] for at in range(index, counts.size, own)]
-            self._held[first + index].append(np.concatenate(runs))
-        self._held_bytes += values.nbytes
+        if len(values):
+            self._batches.append(_Batch(values, offsets_of(counts.reshape(-1))))
+        self._held += counts.sum(axis=0)
+        self._held_bytes += values.nbytes + counts.nbytes
         is_worthwhile = self._held_bytes > own * _APPEND_BYTES
         if is_worthwhile and (self._held_bytes > self._most_bytes or self._work.must_spill()):
             self._spill()
 
     def _spill(self) -> None:
-        for bucket, arrays in self._held.items():
-            with self._stem.with_suffix(f".{bucket}").open("ab") as file:
-                file.writelines(array.data for array in arrays)
-            self._spilled[bucket] += sum(map(len, arrays))
-        self._held.clear()
-        self._held_bytes = 0
+        for index in np.flatnonzero(self._held).tolist():
+            self._copy_held(index, values := np.empty(self._held[index], self.dtype))
+            with self._stem.with_suffix(f".{index}").open("ab") as file:
+                file.write(values.data)
+        self._spilled += self._held
+        self._batches, self._held[:], self._held_bytes = [], 0, 0
+
+    def _copy_held(self, index: int, out: np.ndarray) -> None:
+        done = 0
+        for batch in self._batches if len(out) else ():
+            done = _copy_runs(*batch, index, len(self._held), out, done)
 
     def length(self, bucket: int) -> int:
-        return self._spilled[bucket] + sum(map(len, self._held[bucket]))
+        return int(self._spilled[bucket - self._first] + self._held[bucket - self._first])
 
     def take(self, bucket: int, keep: bool = False) -> np.ndarray:
         """Return the values of one of this rank's buckets, and forget them unless `keep` is set."""
-        values, spilled = np.empty(self.length(bucket), self.dtype), self._spilled[bucket]
-        if spilled:
-            path = self._stem.with_suffix(f".{bucket}")
+        values, index = np.empty(self.length(bucket), self.dtype), bucket - self._first
+        if spilled := self._spilled[index]:
+            path = self._stem.with_suffix(f".{index}")
             with path.open("rb") as file:
                 if file.readinto(values[:spilled].data) != spilled * values.itemsize:
                     raise OSError(f"{path} was cut short")
             if not keep:
                 path.unlink()
-        np.concatenate([values[:0], *self._held[bucket]], out=values[spilled:])
+        self._copy_held(index, values[spilled:])
         if not keep:
-            del self._held[bucket], self._spilled[bucket]
+            self._held[index] = self._spilled[index] = 0
+            self._batches = self._batches if self._held.any() else []
         return values
 
 
@@ -115,6 +129,19 @@ def _gather(table: np.ndarray, ids: np.ndarray, found: np.ndarray) -> None:
 
 
 # Unsigned indices spare numba's check for negative ones, which prevents vectorisation.
+@kernel
+def _copy_runs(
+    values: np.ndarray, ends: np.ndarray, first: int, step: int, out: np.ndarray, done: int
+) -> int:
+    """Copy every `step`-th run to `out`, from position `done` on. Return the next position."""
+    for run in range(first, len(ends) - 1, step):
+        start, length = ends[run], ends[run + 1] - ends[run]
+        for index in range(length):
+            out[np.uint64(done + index)] = values[np.uint64(start + index)]
+        done += length
+    return done
+
+
 @kernel
 def _pack(
     ids: np.ndarray,

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -20,7 +19,6 @@ from hpctrain.tables.formats import streams
 
 _BLOCK_BYTES = 1 << 19
 _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and the extra field.
-_POLYNOMIAL = 0xEDB88320  # In CRC-32, the highest bit is the coefficient of x to the power 0.
 
 
 class StoredMember(NamedTuple):
@@ -43,35 +41,19 @@ class StoredMember(NamedTuple):
 
     def verify(self, guard: Guard) -> None:
         """Raise an InputError unless the member matches its checksum. Collective."""
+        from zlib_ng.zlib_ng import crc32, crc32_combine  # A graph in memory does not need it.
+
         size, checksum = self.entry.file_size, 0
         start, stop = (size * rank // guard.size for rank in (guard.rank, guard.rank + 1))
         with guard.internals.busy(f"verifying {self.name}"), self.open() as file:
             file.seek(start, 1)
             for done in range(start, stop, _BLOCK_BYTES):
-                checksum = zlib.crc32(file.read(min(_BLOCK_BYTES, stop - done)), checksum)
+                checksum = crc32(file.read(min(_BLOCK_BYTES, stop - done)), checksum)
         whole = 0
-        for theirs in guard.allgather(_shifted(checksum, size - stop)):
-            whole ^= theirs
+        for theirs, length in guard.allgather((checksum, stop - start)):
+            whole = crc32_combine(whole, theirs, length)
         if whole != self.entry.CRC:
             raise InputError(
                 f"{self.name} is damaged (Bad CRC-32 for file {self.entry.filename!r}).\n"
                 "Copy it again."
             )
-
-
-def _shifted(checksum: int, following: int) -> int:
-    """Return what a range's checksum adds to the whole one, if `following` bytes come after it."""
-    power = 1 << 23  # This is x to the power 8, which shifts by one byte.
-    while following:
-        checksum = _product(checksum, power) if following & 1 else checksum
-        power, following = _product(power, power), following >> 1
-    return checksum
-
-
-def _product(left: int, right: int) -> int:
-    """Multiply two polynomials modulo that of CRC-32."""
-    product = 0
-    for bit in reversed(range(32)):
-        product ^= right * (left >> bit & 1)
-        right = right >> 1 ^ _POLYNOMIAL * (right & 1)
-    return product
