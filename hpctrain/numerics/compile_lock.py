@@ -11,22 +11,31 @@ import functools
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import xxhash
+
+T = TypeVar("T")
 
 _LONGEST_WAIT = 30.0  # Seconds. The process that compiles may belong to a job that is suspended.
 
 
 @contextlib.contextmanager
-def compile_lock(name: str) -> Iterator[None]:
-    """The first process enters alone. Once it has left, all that have waited enter together."""
+def compile_lock(name: str, load: Callable[[], T | None]) -> Iterator[T | None]:
+    """Yield what `load` finds in the cache. If that is None, no other process is in the block.
+
+    Any number of processes may load at once, but not while one of them writes to the cache.
+    """
     byte, deadline = xxhash.xxh32_intdigest(name.encode()), time.monotonic() + _LONGEST_WAIT
-    if not _lock(byte, fcntl.LOCK_EX):
-        while not _lock(byte, fcntl.LOCK_SH) and time.monotonic() < deadline:
-            time.sleep(0.01)
     try:
-        yield
+        while not (_lock(byte, fcntl.LOCK_SH) and (found := load()) is not None):
+            _lock(byte, fcntl.LOCK_UN)
+            if _lock(byte, fcntl.LOCK_EX) or time.monotonic() > deadline:
+                found = load()  # Another process may have just compiled it.
+                break
+            time.sleep(0.01)
+        yield found
     finally:
         _lock(byte, fcntl.LOCK_UN)
 

@@ -68,24 +68,30 @@ def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 
 
 def _cache_under_lock(compiled: Any, name: str) -> None:
-    load_or_compile = compiled.compile
+    load_or_compile, cache = compiled.compile, _QuickCache(compiled.py_func, name)
 
     def locked(signature: Any) -> Any:
-        with global_compiler_lock:
-            rtsys.initialize(compiled.targetctx)  # The ranks can do this at once.
-        with compile_lock(name):
+        with global_compiler_lock, cache.lock:
+            rtsys.initialize(compiled.targetctx)
             return load_or_compile(signature)
 
-    compiled.compile = locked
-    compiled._cache = _QuickCache(compiled.py_func)
+    compiled.compile, compiled._cache = locked, cache
 
 
 class _QuickCache(FunctionCache):
-    """Loads a kernel without first importing numba's whole compiler, which takes half a second."""
+    """Loads a kernel without first importing numba's whole compiler, which takes half a second.
+
+    A look into the cache takes the kernel's `compile_lock`, and closing `lock` releases it.
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        super().__init__(function)
+        self._lock_name, self.lock = name, contextlib.ExitStack()
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
+        load = functools.partial(self._load_overload, sig, target_context)
         with _without_scipys_blas():
-            if (found := self._load_overload(sig, target_context)) is None:
+            if (found := self.lock.enter_context(compile_lock(self._lock_name, load))) is None:
                 target_context.refresh()
         return found
 
