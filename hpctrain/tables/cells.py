@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -81,6 +82,12 @@ class Batch:
             if re.match(r"\d\d?[-/.] ?\d\d?[-/.]", str(self.columns[column][int(wrong[0])])):
                 remedy = f"Correct it, or pass --date-order dmy, mdy or ymd. {self.remedy}"
             self.refuse(int(wrong[0]), column, "is not a clear date or time", remedy, CellError)
+        # A year such as 45 is put within 50 years of today, which is wrong for a birthday.
+        is_late = seconds > time.time() + 366 * values.DAY
+        late = self.columns[column].filter(is_late)
+        if is_text(late) and not values.matches(late, r".*\d{4}.*").all():
+            what = "has years of two digits, some of which are taken to be in the future"
+            self.counts["warning", f"{self.titles[column]} {what}"] = 1
         return seconds
 
     def matrix(self, columns: Sequence[int], widths: Sequence[int] = (), dtype: Any = float) -> Any:

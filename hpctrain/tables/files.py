@@ -40,7 +40,7 @@ class Files:
     def __init__(self, paths: Sequence[str | Path], settings: ReadingSettings, *named: str | None):
         found = [pair for path in map(Path, paths) for pair in files_in(path)]
         self.paths, self._partitions = [path for path, _ in found], [keys for _, keys in found]
-        self._settings, self._named = settings, named
+        self._settings, self._named, self._given = settings, named, set(map(Path, paths))
         self._open: dict[int, Table] = {}
         self._counts: dict[int, Counter[tuple[str, str]]] = {}
 
@@ -106,6 +106,10 @@ class Files:
                 else:
                     continue
                 warnings.setdefault(text, []).append(self.paths[file])
+        folders = {(path.parent, path.suffix) for path in self.paths if path not in self._given}
+        for folder, ending in sorted(folders) if guard.rank == 0 else ():
+            for path in folder.glob(f"_*{ending}") if ending else ():
+                warnings.setdefault('it is not read, as its name starts with "_"', []).append(path)
         for text, paths in warnings.items() if guard.rank == 0 else ():
             say(f"warning: {listed(paths, 1)}: {text}.")
         total = sum(by_file.values(), Counter[tuple[str, str]]())

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -31,7 +33,8 @@ T = TypeVar("T")
 
 SCHEMA_FILE = "table-schema.json"
 _LABELS = ("label", "target", "y", "class", "category")
-_SINCE_VERSION_2 = ("version", "added", "optional", "times", "date_order", "kept", "known_ids")
+_UNITS = re.compile("[%#$€£¥]")
+_SINCE_VERSION_2 = "version added optional times clocks date_order kept known_ids".split()
 
 
 class Survey(Header):
@@ -111,6 +114,7 @@ class Layout:
     added: int = 0  # The last `added` columns come from folder names or from later files.
     optional: list[int] = field(default_factory=list)  # Some training files lack these columns.
     times: list[list[int]] = field(default_factory=list)  # A column, and the second that is its 0.
+    clocks: list[int] = field(default_factory=list)  # These times have no date.
     date_order: str | None = None
     kept: list[list[Any]] = field(default_factory=list)  # A column, and a category such as "NA".
 
@@ -143,6 +147,7 @@ class Layout:
             if column not in unused and kind == "time":  # float32 is too coarse to count from 1970.
                 years = sorted(key for key in evidence if isinstance(key, int))
                 layout.times.append([column, max(years, key=evidence.__getitem__, default=0)])
+                layout.clocks += [column] * (evidence["clock"] == evidence["time"])
         dates = [survey.evidence[column] for column, _ in layout.times]
         layout.date_order = survey.table.notation.date_order or values.date_order_of(*dates)
         if not layout.features and "text" not in layout.others:
@@ -237,18 +242,40 @@ class Layout:
                 if batch.counts["gaps", ""] and is_numbered:
                     batch.counts["warning", "empty rows get no prediction and no row number"] = 1
                 for column, origin in self.times:
-                    columns[column] = pa.array(batch.seconds(column) - origin)
+                    columns[column] = pa.array(self._seconds(batch, column, origin))
             yield batch
+
+    def _seconds(self, batch: Batch, column: int, origin: int) -> np.ndarray:
+        """Return a column's times. Warn if only they, or only those of training, have dates."""
+        seconds = batch.seconds(column)
+        are_clocks = abs(seconds[~np.isnan(seconds)]) < 2 * values.DAY
+        if len(are_clocks) and not pa.types.is_duration(batch.columns[column].type):
+            if origin and are_clocks.all():
+                batch.counts["warning", f"{batch.titles[column]} lacks training's dates"] = 1
+            elif column in self.clocks and not are_clocks.any():
+                batch.counts["warning", f"{batch.titles[column]} has dates, unlike training"] = 1
+        return seconds - origin
 
     def _differences(self, table: Table, places: list[int | None]) -> Iterator[tuple[str, str]]:
         """Yield a topic and a detail for each column that a table lacks, adds or renames."""
         for column in (column for column in self.features if places[column] is None):
             yield "lacks", self.name(column)
+        names, theirs = self.names or [], table.names or []
+        known = set(map(str.lower, names))
         for place in sorted(set(range(table.width)).difference(places, table.index)):
-            yield "note", f"{table.titles[place]} is unused"
-        for name, found in zip(self.names or (), places, strict=False):
-            if table.names and found is not None and name.lower() != table.names[found].lower():
-                yield "note", f"{table.titles[found]} is read as {name!r}"
+            is_twin = theirs and theirs[place].lower() in known
+            yield "warning" if is_twin else "note", f"{table.titles[place]} is unused"
+        found = [(name, at) for name, at in zip(names, places, strict=False) if at is not None]
+        for name, place in found if theirs else ():
+            if name.lower() != theirs[place].lower():
+                is_alike = _UNITS.findall(name) == _UNITS.findall(theirs[place])
+                yield (
+                    "note" if is_alike else "warning",
+                    f"{table.titles[place]} is read as {name!r}",
+                )
+        if found and not theirs:
+            taken = f"the columns are taken for {listed([name for name, _ in found], 8)}"
+            yield "note" if table.width == self.width else "warning", f"without a header, {taken}"
 
     def categories(self, batch: Batch, column: int, is_training: bool) -> pa.DictionaryArray:
         """Return a column of categories. Its dictionary has null for the missing cells."""

@@ -90,6 +90,11 @@ def account(counts: Mapping[tuple[str, str], int]) -> str:
     return f"{text}, {sum(aside.values()):,} set aside" + f" ({reasons})" * bool(aside)
 
 
+def warnings_of(name: str, counts: Iterable[tuple[str, str]]) -> list[str]:
+    """Return the warnings among the counts of a table's batches."""
+    return [f"warning: {name}: {text}." for topic, text in counts if topic == "warning"]
+
+
 class Header:
     """The columns of a table. The last `added` ones are not in the file, but in folder names."""
 

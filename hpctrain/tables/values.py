@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 NO_TEXT = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", r"\N"})
 NO_NUMBER = NO_TEXT | {"None", "none", "na", "NAN", "<NA>", "NaT", "-"}
+DAY = 86_400  # This is its number of seconds.
 UNCLEAR = "?"  # This is the order of dates that contradict each other.
 TRUTHS = {"true": "1", "false": "0"}
 
@@ -241,7 +242,7 @@ def gather_evidence(array: pa.Array, notation: Notation) -> Evidence:
         if not found["mdy"] and len({t[6:8] for t in short}) > 2 * len({t[:2] for t in short}):
             found.update(dmy=1, mdy=1)  # Years vary less than days, so 23-12-18 may be 2023.
         seconds = parse_times(distinct, notation.date_order or date_order_of(found) or "dmy")[0]
-        is_time = ~np.isnan(seconds)
+        is_time, found["clock"] = ~np.isnan(seconds), int(counts[abs(seconds) < 2 * DAY].sum())
         years = seconds[is_time].astype("datetime64[s]").astype("datetime64[Y]")
         starts = years.astype("datetime64[s]").astype(np.int64).repeat(counts[is_time])
         found.update(starts.tolist())  # An integer key is the first second of a year.

@@ -34,7 +34,7 @@ from hpctrain.graph.store import SPLITS
 from hpctrain.guard import Guard
 from hpctrain.tables.cells import Batch
 from hpctrain.tables.formats import streams
-from hpctrain.tables.table import Table, Turns, account, chained, listed
+from hpctrain.tables.table import Table, Turns, account, chained, listed, warnings_of
 
 NodeContents = tuple[NodeIds, Labels | None, Mapping[str, Members]]
 
@@ -261,10 +261,7 @@ class Source(abc.ABC):
         for (table, _, uses), *counts in zip(self._edge_accounts, *everyone, strict=True):
             total = sum(counts, Counter[Any]())
             self.notes.append("; ".join([table, account(total), *uses]))
-            name = table.rpartition(": ")[0]
-            self.notes += [
-                f"warning: {name}: {text}." for topic, text in total if topic == "warning"
-            ]
+            self.notes += warnings_of(table.rpartition(": ")[0], total)
         self.forget_edges()
 
     def forget_edges(self) -> None:

@@ -33,7 +33,7 @@ from hpctrain.tables.formats.arrays import Sliced
 from hpctrain.tables.formats.opening import open_table
 from hpctrain.tables.formats.streams import AnyPath
 from hpctrain.tables.formats.typed import ArrowTable
-from hpctrain.tables.table import Table, Turns, chained
+from hpctrain.tables.table import Table, Turns, chained, warnings_of
 
 
 class TableSource(Source):
@@ -191,6 +191,7 @@ class TableSource(Source):
         for table in tables:
             columns = table.columns
             self.notes.append(columns.describe(columns is self._main, table is labelled))
+            self.notes += warnings_of(columns.table.name, columns.table.counts)
             if columns.id is None and columns.table.omits_index:
                 self.notes.append(
                     f"warning: {columns.table.name} has no ids, so its rows are taken in order.\n"

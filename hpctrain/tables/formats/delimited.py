@@ -66,6 +66,7 @@ class DelimitedTable(Table):
             batch = self._parse(block, range(line, line + count)) if mine(turn) else None
             if batch is not None and turn == 0:
                 batch.counts["set aside", "top line"] = dialect.top_lines
+                batch.counts.update(("warning", text) for text in dialect.warnings)
             yield batch
             line += count
             if len(rest) > streams.LINE_BYTES:
@@ -98,6 +99,10 @@ class DelimitedTable(Table):
                 f"{place(row)} looks like a row of totals.\n"
                 "Remove it or, if it is data, rename it or move it up."
             )
+        if is_last and len(batch) > 9 and 0 in dialect.numeric and is_text(columns[0]):
+            words = ~matches(columns[0], r"[^a-z]*\d.*|true|false|")
+            if words[-1] and words.sum() == 1 and columns[0][-1].as_py() not in NO_NUMBER:
+                counts["warning", f"line {lines[-1] + 1} is used, but looks like a footer"] = 1
         return batch
 
     def _total(self, batch: Batch, is_last: bool) -> int | None:

@@ -10,7 +10,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import pyarrow as pa
@@ -48,6 +48,7 @@ class Dialect:
     notation: Notation = PLAIN
     ragged: bool = False
     is_trimmed: bool = False  # Each line ends in a delimiter, with nothing after it.
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def expects_comments(self) -> bool:
@@ -109,6 +110,9 @@ def sniff(
     while top < len(lines) and re.match(rf"\s*$|{pattern}|sep=.\W*$", lines[top]):
         top += 1
     trial = _choose_delimiter("".join(lines[top:]), given("delimiter"), quotes, given("ragged"))
+    wanted = set(map(plain_name, expected))
+    if not given("delimiter") and _names_one_column(trial, wanted):
+        trial = _choose_delimiter("".join(lines[top:]), DELIMITERS["ctrl-a"], quotes, None)
     dialect = Dialect(trial.delimiter, quotes, trial.width, top, given("comments"))
     rows = [Record(line + top, cells) for line, cells in trial.rows]
     if given("comments") == "yes":
@@ -121,11 +125,10 @@ def sniff(
     is_ragged = trial.delimiter == "\t" and trial.width > 3
     is_ragged = is_ragged and sum(1 < len(row.cells) < trial.width for row in rows) > 1
     dialect.ragged = given("ragged") == "yes" if given("ragged") else is_ragged
-    wanted = set(map(plain_name, expected))
     first = rows[0].cells
     is_named = lines[rows[0].line].startswith('"') or wanted.intersection(map(plain_name, first))
     if is_named and len(first) == trial.width - 1 > 1 and not any(map(is_numeric, first)):
-        first.insert(0, "")  # R's write.table separates by spaces, and has no name for row names.
+        _complete_header(name, rows, dialect)
     titles = 0 if given("skip_rows") is not None else _count_titles(name, rows, dialect)
     start = titles + _find_header(name, rows[titles:], dialect, given("header"), wanted)
     if dialect.names is None and given("header") != "no":
@@ -155,8 +158,29 @@ def sniff(
             break
         dialect.width, dialect.is_trimmed = dialect.width - 1, True
         dialect.names = dialect.names and dialect.names[:-1]
-    dialect.notation = _find_notation(dialect.delimiter, body, given("decimal"))
+    dialect.notation = _find_notation(dialect, body, given("decimal"))
     return dialect
+
+
+def _names_one_column(trial: _Trial, wanted: set[str]) -> bool:
+    """Return whether a column's name stands alone above cells such as `5,25` or `New York`."""
+    names = [plain_name("".join(row.cells)) for row in trial.rows[:1]]
+    below = {plain_name(cell) for row in trial.rows[1:_MOST_TITLES] for cell in row.cells}
+    is_short = trial.width > 1 and len(trial.rows[0].cells) < trial.width
+    return is_short and names[0] in wanted - {""} and not wanted & below
+
+
+def _complete_header(name: str, rows: list[Record], dialect: Dialect) -> None:
+    """The header has one cell too few. Either rows end in a delimiter, or R has named them."""
+    (line, header), body = rows[0], [row.cells for row in rows[1:] if len(row.cells) > 1]
+    if not any(any(cells[len(header) :]) for cells in body):
+        header.append("")
+        return
+    place = f"line {line + 1} has {len(header)} names for {dialect.width} columns"
+    if len({cells[0] for cells in body}) < len(body):
+        raise InputError(f"{name}, {place}.\nGive each column a name.")
+    header.insert(0, "")
+    dialect.warnings.append(f"{place}, so the first column is taken for R's row names")
 
 
 def _choose_delimiter(text: str, delimiter: str | None, quotes: bool, ragged: str | None) -> _Trial:
@@ -212,7 +236,7 @@ def _count_titles(name: str, rows: list[Record], dialect: Dialect) -> int:
         below = rows[number + 1].cells if number + 1 < len(rows) else []
         is_header = len(cells) == width - 1 > 1 and not any(map(is_numeric, cells))
         if is_header and dialect.delimiter != " " and any(map(is_numeric, below)):
-            cells.insert(0, "")  # R writes no name above the row names.
+            _complete_header(name, rows[number:], dialect)
             break
         if all(map(is_numeric, filled)):
             raise InputError(
@@ -274,6 +298,10 @@ def _find_header(
         reversed(above),
         key=lambda cells: (len(set(map(plain_name, cells)) & (wanted | usual)), all(cells)),
     )
+    below = itertools.dropwhile(lambda row: row.cells is not cells, rows[:start])
+    for line, units in itertools.islice(below, 1, None):
+        if not dialect.reason_to_set_aside(units):
+            dialect.warnings.append(f"line {line + 1} has words for numbers, so it is set aside")
     dialect.names = [cells[0].lstrip("#% "), *cells[1:], *[""] * width][:width]
     return start
 
@@ -314,7 +342,7 @@ def _ask(
     raise InputError(f"{place} ({shown}) {doubt}.\nPass {flag}.")
 
 
-def _find_notation(delimiter: str, body: Sequence[list[str]], given: str | None) -> Notation:
+def _find_notation(dialect: Dialect, body: Sequence[list[str]], given: str | None) -> Notation:
     """Find the decimal mark. A number such as 1.234 or 1,234 proves nothing by itself."""
     cells = pa.array([cell for row in body for cell in row], pa.string())
     sign, groups, end = r"[-+\x{2212}]?", r"[1-9]\d{0,2}", r"\d+(e[-+]?\d+)?"
@@ -327,11 +355,15 @@ def _find_notation(delimiter: str, body: Sequence[list[str]], given: str | None)
     if given or proves_point:
         return Notation(".", "," if given or not proves_comma else "")
     if not points.any():
-        return Notation("," if delimiter == ";" and not commas.any() else ".")
+        return Notation("," if dialect.delimiter == ";" and not commas.any() else ".")
     # Where semicolons separate the cells, or 782 stands beside 2.413, the point may group digits.
     is_mixed = points.sum() >= 10 and any(
         any(re.fullmatch(r"[1-9]\d\d", cell) for cell in column)
         and any("." in cell for cell in column)
         for column in zip(*body, strict=False)
     )
-    return Notation("" if delimiter == ";" or is_mixed or commas.any() else ".")
+    if dialect.delimiter == ";" or is_mixed or commas.any():
+        return Notation("")
+    if dialect.delimiter != "," and points.sum() >= 10:
+        dialect.warnings.append("points, as in 1.234, are taken for decimal marks (--decimal)")
+    return Notation(".")

@@ -28,12 +28,20 @@ from hpctrain.tables import values
 from hpctrain.tables.cells import Batch
 from hpctrain.tables.files import is_turn_of
 from hpctrain.tables.formats.array_tables import ArrayTable
-from hpctrain.tables.table import Table, Turns, account, is_position, listed, match_names
+from hpctrain.tables.table import (
+    Table,
+    Turns,
+    account,
+    is_position,
+    listed,
+    match_names,
+    warnings_of,
+)
 from hpctrain.tables.values import as_numpy, doubt_about_text, is_list, kind_of, vector_width
 
 _MOST_INDICES = 1 << 20
 # A date becomes years since 2020, and a time of day or a duration becomes days.
-_YEAR_2020, _YEAR, _DAY = 1_577_836_800, 31_557_600, 86_400
+_YEAR_2020, _YEAR = 1_577_836_800, 31_557_600
 
 
 @dataclass
@@ -280,7 +288,7 @@ class Columns:
             is_clock = values.matches(batch.verbatim(column), values.CLOCK)
             in_days = is_clock | pa.types.is_duration(cells[column].type)
             years = (seconds - _YEAR_2020) / _YEAR
-            cells[column] = pa.array(np.where(in_days, seconds / _DAY, years))
+            cells[column] = pa.array(np.where(in_days, seconds / values.DAY, years))
         return batch.matrix(self.features, self.widths)
 
     def _dense(self, batch: Batch) -> np.ndarray:
@@ -306,7 +314,10 @@ class Columns:
 
     def warnings(self) -> list[str]:
         """Name the columns that were probably meant as features, but hold words or have gaps."""
-        table, found = self.table, []
+        table, sample = self.table, dataclasses.replace(self.table.sample, counts=Counter())
+        if self.times:
+            self._numbers(sample)  # This counts the doubts about the first rows' times.
+        found = warnings_of(table.name, sample.counts)
         for column in sorted(
             set(self._spare).difference(self.features, self.labels, self._encoded_columns)
         ):

@@ -51,6 +51,7 @@ def read_contents(guard: Guard, columns: Columns, task: str | None) -> Contents:
     """Read a table, and infer its labels. Collective."""
     table, counts = columns.table, Counter[tuple[str, str]]()
     if columns.role == "features" and isinstance(table, ArrayTable) and not table.names:
+        table.counts = counts
         rows = NodeIds(table.name, Shares.even(guard, table.array.shape[0]))
         return Contents(columns, rows, None, {})
 

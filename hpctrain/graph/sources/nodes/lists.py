@@ -32,7 +32,7 @@ from hpctrain.graph.sources.turns import (
 from hpctrain.tables.cells import Batch
 from hpctrain.tables.files import files_in
 from hpctrain.tables.formats.opening import open_table
-from hpctrain.tables.table import Table, Turns, account, listed
+from hpctrain.tables.table import Table, Turns, account, listed, warnings_of
 from hpctrain.tables.values import as_numpy
 from hpctrain.text import plain_name
 
@@ -172,6 +172,7 @@ def _read(
         if places
     ]
     notes.append("; ".join([table.describe(), account(counts), *uses]))
+    notes += warnings_of(table.name, counts)
     header = table.names[column] if table.names else ""
     return _List(split, table, count, cells, labels if label_columns else None, header)
 
