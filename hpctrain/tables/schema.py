@@ -34,7 +34,7 @@ T = TypeVar("T")
 SCHEMA_FILE = "table-schema.json"
 _LABELS = ("label", "target", "y", "class", "category")
 _UNITS = re.compile("[%#$€£¥]")
-_SINCE_VERSION_2 = "version added optional times clocks date_order kept known_ids".split()
+_SINCE_VERSION_2 = "version added optional times clocks truths date_order kept known_ids".split()
 
 
 class Survey(Header):
@@ -94,6 +94,10 @@ def _is_empty(batch: Batch, column: int) -> bool:
     return cells.null_count == len(cells) >= 20
 
 
+def _are_truths(evidence: values.Evidence) -> bool:
+    return evidence["truth"] == evidence["cells"] > 0
+
+
 def _untyped(notation: values.Notation) -> values.Notation:
     return notation._replace(has_nulls=False, has_types=False)
 
@@ -115,6 +119,7 @@ class Layout:
     optional: list[int] = field(default_factory=list)  # Some training files lack these columns.
     times: list[list[int]] = field(default_factory=list)  # A column, and the second that is its 0.
     clocks: list[int] = field(default_factory=list)  # These times have no date.
+    truths: list[int] = field(default_factory=list)  # These hold only true and false.
     date_order: str | None = None
     kept: list[list[Any]] = field(default_factory=list)  # A column, and a category such as "NA".
 
@@ -144,6 +149,7 @@ class Layout:
             if column not in unused:
                 (layout.categorical if kind == "text" else layout.numeric).append(column)
                 layout.widths += [] if kind == "text" else [values.vector_width(evidence)]
+                layout.truths += [column] * (kind == "number" and _are_truths(evidence))
             if column not in unused and kind == "time":  # float32 is too coarse to count from 1970.
                 years = sorted(key for key in evidence if isinstance(key, int))
                 layout.times.append([column, max(years, key=evidence.__getitem__, default=0)])
@@ -230,9 +236,8 @@ class Layout:
         remedy = "If the column holds categories, name it with --categorical." * labelled
         for column in () if labelled else self.features:
             if (place := places[column]) is not None and _is_empty(table.sample, place):
-                notes[
-                    "warning", f"the feature {self.name(column)!r} is empty in the first rows"
-                ] = 1
+                what = f"the feature {self.name(column)!r} is empty in the first rows"
+                notes["warning", what] = 1
         is_numbered = not labelled and (self.id is None or places[self.id] is None)
         for batch in table.turns(mine):
             if batch is not None:
@@ -241,9 +246,18 @@ class Layout:
                 batch = Batch(columns, titles, batch.place, notation, batch.counts + notes, remedy)
                 if batch.counts["gaps", ""] and is_numbered:
                     batch.counts["warning", "empty rows get no prediction and no row number"] = 1
+                self._check_truths(batch)
                 for column, origin in self.times:
                     columns[column] = pa.array(self._seconds(batch, column, origin))
             yield batch
+
+    def _check_truths(self, batch: Batch) -> None:
+        """Access writes true as -1, which a model would take for less than false."""
+        for column in self.truths:
+            numbers, _ = values.parse_numbers(batch.columns[column], batch.notation)
+            if ((numbers < 0) | (numbers > 1)).any():
+                what = "has numbers other than 0 and 1, but training has true and false"
+                batch.counts["warning", f"{batch.titles[column]} {what}"] = 1
 
     def _seconds(self, batch: Batch, column: int, origin: int) -> np.ndarray:
         """Return a column's times. Warn if only they, or only those of training, have dates."""

@@ -67,6 +67,7 @@ DOUBTS = {
     "column 'x' lacks training's dates": ("x", DATES, "x", CLOCKS),
     "column 'x' has dates, unlike training": ("x", CLOCKS, "x", ["1899-12-30 10:50:00"]),
     "column 'x (¥)' is read as 'x ($)'": ("x ($)", "12", "x (¥)", "12"),
+    "column 'x' has numbers other than 0 and 1": ("x", ["True", "False"], "x", ["-1", "0"]),
     "column 'X' is unused": ("x", "12", "x,X", ["1,", ",2"]),
     "line 43 is used, but looks like a footer": (
         *("id,x", ["1,2"] * 2, "id,x"),
