@@ -12,8 +12,10 @@ import scipy.sparse
 from graphs import read_with_h5py
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import call
 
 from hpctrain import Guard, InputError
+from hpctrain.graph import write_store
 from hpctrain.graph.partition.writer import partition
 from hpctrain.graph.settings import PartitionSettings, SourceSettings
 from hpctrain.graph.sources.nodes import labels, node_ids
@@ -188,6 +190,93 @@ def test_every_rank_names_the_first_fault(comm, shared, monkeypatch, message):
     monkeypatch.setattr(labels, "MOST_CLASSES", 5)
     with pytest.raises(InputError, match=message):
         imported(comm, shared, write)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize(
+    ("triple", "warning"),
+    [
+        ("N17,likes,n0", "'N17' and 'n17' look alike, but are different nodes"),
+        ("n\uff13,likes,n0", "'n3' and 'n\uff13' look alike, but are different nodes"),
+        ("n17,likes.,n0", "'likes' and 'likes.' look alike, but are different relations"),
+        ("N77,loves,n0", None),
+    ],
+)
+def test_ids_that_only_the_edges_name_get_a_warning_if_they_look_alike(
+    comm, shared, triple, warning
+):
+    with Guard(comm, timeout=60) as guard:
+        if guard.rank == 0:
+            text = lines("head,relation,tail", "n{},likes,n0".format)
+            (shared / "t.csv").write_text(f"{text}\n{triple}")
+        guard.barrier()
+        source = open_source(None, SourceSettings(triples=(str(shared / "t.csv"),), task="link"))
+        partition(guard, source, shared / "store", PartitionSettings(1))
+    found = [note for note in source.notes if "look alike" in note]
+    assert found == ([f"warning: {warning}."] if warning else [])
+
+
+def with_masks(nodes, features=None, **flags):
+    def write(folder):
+        texts = {
+            "edges": "src,dst\n0,1\n2,3",
+            "nodes": lines("id,label", lambda row: f"{nodes[row]},{nodes[row] % 2}", 4),
+            "features": features and lines("id,x", lambda row: f"{features[row]},0.5", 4),
+            "train": "true\ntrue\nfalse\nfalse",
+        }
+        texts = {flag: text for flag, text in texts.items() if text}
+        for flag, text in texts.items():
+            (folder / f"{flag}.csv").write_text(text)
+        return None, {flag: (str(folder / f"{flag}.csv"),) for flag in texts} | flags
+
+    return write
+
+
+@pytest.mark.mpi
+def test_a_mask_follows_the_row_order_that_labels_follow(comm, shared):
+    def training_ids(*orders, **flags):
+        columns, _ = read_with_h5py(imported(comm, shared, with_masks(*orders, **flags))[1])
+        return sorted(columns["user_ids"][columns["split"] == 1].tolist())
+
+    rising, falling = [0, 1, 2, 3], [3, 2, 1, 0]
+    assert training_ids(rising, falling) == [0, 1]
+    assert training_ids(falling, row_order="id") == [0, 1]
+    assert training_ids(falling, row_order="nodes") == [2, 3]
+    with pytest.raises(InputError, match=r"train.csv has no ids.*\nPass --row-order"):
+        training_ids(falling)
+    with pytest.raises(InputError, match="marks node 0, which is not in"):
+        training_ids([1, 2, 3, 4], row_order="id", drop_dangling=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("id,label,train_mask\na,x,true\nb,y,false", "marks 1 row as not in the train split"),
+        ("id,label,split\na,x,train\nb,y,test", "marks 1 row as not in the train split"),
+        ("id,label\na,x\nb,-1", "the text '-1' is a class"),
+    ],
+)
+def test_a_list_that_may_mean_something_else_gets_a_warning(tmp_path, capsys, text, warning):
+    (edges := tmp_path / "e.csv").write_text("src,dst\na,b")
+    (train := tmp_path / "t.csv").write_text(text)
+    call("partition", f"--edges={edges}", f"--train={train}", "--out", tmp_path / "store")
+    assert warning in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        np.array(["a", np.nan, "b"], object),
+        np.array([1, None, "b"], object),
+        np.ma.array([0, 1, 1], mask=[0, 1, 0]),
+        np.ma.array(["a", "a", "b"], mask=[0, 1, 0]),
+    ],
+)
+def test_a_label_in_memory_may_be_missing(tmp_path, capsys, y):
+    with Guard() as guard:
+        write_store(guard, {"edge_index": [[0], [1]], "y": y, "ids": [2, 0, 1]}, tmp_path / "s")
+    assert read_with_h5py(tmp_path / "s")[0]["labels"].tolist() == [0, -1, 1]
+    assert "the edges and the splits name rows, and not ids" in capsys.readouterr().out
 
 
 def stored_by_column(folder, x):

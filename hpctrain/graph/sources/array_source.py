@@ -142,6 +142,8 @@ class ArraySource(Source):
         origin, count = self._count_nodes(guard)
         shares, given = Shares.even(guard, count), self._find("ids", text=True)
         ids = of_arrays.read_ids(given, shares) if given else NodeIds(origin, shares)
+        if not self.edges_have_ids and ids.are_shuffled_rows():
+            self.notes.append(f"the edges and the splits name rows, and not ids of {ids.origin}")
         members = {
             split: (array.name, of_arrays.read_members(array, shares, self._chosen(array, count)))
             for split in SPLIT_WORDS

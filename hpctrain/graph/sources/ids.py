@@ -80,6 +80,7 @@ def by_owner(ids: pa.Array, ranks: int) -> list[np.ndarray]:
 
 
 def show_id(value: object) -> str:
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
     text = "" if value is None else str(value)[:100]
     return text if text.lstrip("-").replace(".", "", 1).isdigit() else f'"{text}"'
 

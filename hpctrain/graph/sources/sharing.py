@@ -92,6 +92,7 @@ def _read_set(
         problem = f"is not in {ids.origin}"
         if ids.are_rows or not edge_set.by_id[side]:
             problem = "is out of range"
+            remedy = f"An array's edges name the rows 0 to {ids.count - 1}, not ids. Correct them"
         if ids.are_rows:
             remedy = f"The ids go from 0 to {ids.count - 1}. Correct the edges"
         if ids.node_type:

@@ -71,6 +71,7 @@ class Source(abc.ABC):
     is_held_out = False  # It is true for a source of validation or test edges.
     needs_edge_ids = False  # It is true if no file lists the nodes, so that the edges name them.
     edge_ids: Sequence[pa.Array] = ()  # This rank then has some sources and destinations here.
+    listed: NodeIds | None = None  # While the nodes are read, these are the ids of their table.
     labelled_type: int | None = None
 
     def __init__(self, name: str, settings: SourceSettings) -> None:
@@ -205,7 +206,12 @@ class Source(abc.ABC):
 
     def nodes(self, guard: Guard) -> list[Nodes]:
         """Return this rank's share of the nodes of each type. Collective."""
-        return [self.with_splits(*self._nodes(guard))]
+        nodes, self.listed = self.with_splits(*self._nodes(guard)), None
+        return [nodes]
+
+    def ids_of_rows(self, name: str, ids: NodeIds) -> NodeIds:
+        """Return whose rows the file `name` has, if it has one for each node but no ids."""
+        return ids
 
     def with_splits(
         self, ids: NodeIds, labels: Labels | None, members: Mapping[str, Members]
@@ -220,7 +226,7 @@ class Source(abc.ABC):
             self.notes += [f"unused: the split in {where}" for where in dict(members.values())]
             count = ids.count
             ids, labels, members, notes, headers = read_lists(
-                paths, settings, ids, labels, self.needs_edge_ids
+                paths, settings, ids, labels, self.needs_edge_ids, self.ids_of_rows
             )
             self.notes += notes
             self.id_columns += headers

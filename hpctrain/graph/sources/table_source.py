@@ -19,7 +19,7 @@ from hpctrain.graph.sources.end_columns import is_guessed, user_and_item
 from hpctrain.graph.sources.node_tables.columns import Columns
 from hpctrain.graph.sources.node_tables.contents import Contents, read_contents
 from hpctrain.graph.sources.nodes.edge_ids import ids_of_edges, search_edges
-from hpctrain.graph.sources.nodes.id_sets import union
+from hpctrain.graph.sources.nodes.id_sets import alike, union
 from hpctrain.graph.sources.nodes.node_ids import NodeIds
 from hpctrain.graph.sources.nodes.shares import Shares
 from hpctrain.graph.sources.nodes.splits import Members
@@ -33,6 +33,7 @@ from hpctrain.tables.formats.arrays import Sliced
 from hpctrain.tables.formats.opening import open_table
 from hpctrain.tables.formats.streams import AnyPath
 from hpctrain.tables.formats.typed import ArrowTable
+from hpctrain.tables.labels import lookalikes
 from hpctrain.tables.table import Table, Turns, chained, warnings_of
 
 
@@ -160,6 +161,8 @@ class TableSource(Source):
                     "\nGive the labels a column of the nodes' ids, and name it with --id."
                 ),
             )
+        if found.ids.are_text:
+            self.notes += lookalikes("nodes", alike(guard, found.ids.own))
         names = self.schema.get("edges", [])
         if found.sources:
             self.schema["sources"] = found.sources
@@ -181,6 +184,7 @@ class TableSource(Source):
             for role, columns in self._tables.items()
         }
         main, listed = self._main, read.get("nodes")
+        self.listed = listed.ids if listed and listed.columns.id is not None else None
         ids = read[main.role].ids if main else self._ids_of_edges(guard, read.get("labels"))
         if main and main.id is None and listed and self._follows_nodes(read[main.role], listed):
             ids = listed.ids
@@ -223,17 +227,23 @@ class TableSource(Source):
             self.schema["features"] = list(map(list, zip(names, widths, strict=True)))
         return ids, found, members
 
+    def ids_of_rows(self, name: str, ids: NodeIds) -> NodeIds:
+        listed = self.listed if self.listed and self.listed.count == ids.count else ids
+        return listed if self._follows(name, listed) else NodeIds(name, ids.shares)
+
     def _follows_nodes(self, nameless: Contents, nodes: Contents) -> bool:
-        """Whether rows that have no id are in the node table's order, not in that of the ids."""
-        name, order = nameless.columns.table.name, self.settings.row_order
         _require_as_many(nameless, nodes.ids)
-        if nodes.ids.are_shuffled_rows() and order is None:
+        return self._follows(nameless.columns.table.name, nodes.ids)
+
+    def _follows(self, name: str, listed: NodeIds) -> bool:
+        """Whether rows that have no id are in the node table's order, not in that of the ids."""
+        if listed.are_shuffled_rows() and self.settings.row_order is None:
             raise InputError(
-                f"{name} has no ids, and those of {nodes.ids.origin} are not in order.\nPass "
+                f"{name} has no ids, and those of {listed.origin} are not in order.\nPass "
                 "--row-order nodes if the two files' rows go together, or --row-order id if row i "
                 "is node i."
             )
-        return order != "id"
+        return self.settings.row_order != "id"
 
     def _rows_of(self, contents: Contents, ids: NodeIds, nodes: Contents | None) -> np.ndarray:
         """Return the node of each of this rank's rows of a table."""

@@ -23,7 +23,11 @@ def to_arrow(values: np.ndarray) -> pa.Array:
         flat, width = to_arrow(values.reshape(-1)), values.shape[1]
         return flat if width == 1 else pa.FixedSizeListArray.from_arrays(flat, width)
     if values.dtype.kind in "SO":
-        return pa.array([cell.decode() if isinstance(cell, bytes) else cell for cell in values])
+        cells = [cell.decode() if isinstance(cell, bytes) else cell for cell in values]
+        try:
+            return pa.array(cells, from_pandas=True)  # pandas has NaN for missing text.
+        except (pa.ArrowException, OverflowError):  # It mixes numbers and text.
+            return pa.array([None if cell is None or cell != cell else str(cell) for cell in cells])
     dtype = np.float32 if values.dtype == np.float16 else values.dtype.newbyteorder("=")
     return pa.array(np.ascontiguousarray(values, dtype))
 

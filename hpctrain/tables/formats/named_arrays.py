@@ -124,6 +124,8 @@ def _array_of(name: str, value: Any) -> Array:
         if hasattr(value, "detach"):
             value = value.detach().cpu()
             value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+        if np.ma.is_masked(value):  # A masked entry is a missing one.
+            value = value.astype(float if value.dtype.kind in "biuf" else object).filled(np.nan)
         return Sliced(name, np.asarray(value))
     indptr, indices, values = (Sliced(name, np.asarray(part)) for part in parts)
     return Sparse(name, indptr, indices, values, value.shape[1])

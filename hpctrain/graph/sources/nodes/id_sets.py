@@ -47,6 +47,19 @@ def overlap(guard: Guard, first: pa.Array, second: pa.Array) -> bool:
     return guard.allreduce(pc.is_in(*share_out(guard, [first, second])).true_count > 0, "max")
 
 
+def alike(guard: Guard, ids: pa.Array) -> list[str]:
+    """Return two text ids that differ only in letter case, width or a last point. Collective."""
+    plain = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(ids, "NFKD")), " .")
+    if not guard.allreduce(not plain.equals(ids), "max"):
+        return []
+    sent = [(plain.take(rows), ids.take(rows)) for rows in by_owner(plain, guard.size)]
+    plain, ids = map(pa.concat_arrays, zip(*guard.alltoall(sent), strict=True))
+    values, counts = pc.value_counts(plain).flatten()
+    first = pc.min(values.filter(pc.greater(counts, 1)))
+    own = first.as_py(), ids.filter(pc.equal(plain, first)).sort()[:2].to_pylist()
+    return min(filter(None, guard.allgather(own if first.is_valid else None)), default=("", []))[1]
+
+
 def in_order(guard: Guard, ids: pa.Array, start: int = 0) -> tuple[int, pa.Array]:
     """Sort a result of `share_out` over all ranks. Collective.
 

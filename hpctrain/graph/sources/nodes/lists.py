@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from hpctrain.graph.sources.nodes.labels import Labels, node_labels
 from hpctrain.graph.sources.nodes.node_ids import NodeIds
 from hpctrain.graph.sources.nodes.shares import Shares
 from hpctrain.graph.sources.nodes.splits import Members
+from hpctrain.graph.sources.split_columns import SPLIT_NAMES, mask_columns, splits_of
 from hpctrain.graph.sources.turns import (
     Chunks,
     failing_together,
@@ -34,7 +36,7 @@ from hpctrain.tables.files import files_in
 from hpctrain.tables.formats.opening import open_table
 from hpctrain.tables.table import Table, Turns, account, listed, warnings_of
 from hpctrain.tables.values import as_numpy
-from hpctrain.text import plain_name
+from hpctrain.text import counted, plain_name
 
 _EDGES_REMEDY = "If the file lists edges, pass --task link."
 
@@ -62,15 +64,26 @@ def read_lists(
     ids: NodeIds,
     known: Labels | None,
     may_add: bool,
+    ids_of_rows: Callable[[str, NodeIds], NodeIds],
 ) -> Listed:
     """Return the nodes of each split. The files give the labels too, unless those are `known`.
 
     With `may_add`, a labelled node that the graph lacks is added, as a node without edges.
-    Collective.
+    `ids_of_rows` says whose rows a mask has. Collective.
     """
     notes: list[str] = []
+
+    def read(split: str, table: Table) -> _List:
+        if not len(table.sample):
+            raise InputError(f"{table.name} lists no nodes.\nGive an id on each line.")
+        if (mask := _as_mask(table, ids.shares)) is None:
+            return _read(split, table, settings, ids, known is None, may_add, notes)
+        masked = _masked(split, table, mask, ids_of_rows(table.name, ids), ids)
+        notes.append(f"{table.name}: a mask of {masked.rows:,} nodes")
+        return masked
+
     lists = [
-        _read(split, _open(file, settings, ids), settings, ids, known is None, may_add, notes)
+        read(split, _open(file, settings, ids))
         for split, given in paths.items()
         for path in given
         for file, _ in files_in(path)
@@ -137,13 +150,6 @@ def _read(
     may_add: bool,
     notes: list[str],
 ) -> _List:
-    if not len(table.sample):
-        raise InputError(f"{table.name} lists no nodes.\nGive an id on each line.")
-    if (mask := _as_mask(table, ids.shares)) is not None:
-        own = as_text_ids(ids.own.filter(mask))
-        first, count = running_total(ids.guard, len(own))
-        notes.append(f"{table.name}: a mask of {count:,} nodes")
-        return _List(split, table, count, [(first, own)])
     column = _id_column(table, settings, ids)
     label_columns = _label_columns(table, settings, column) if needs_labels else []
     titles = [table.titles[place] for place in label_columns]
@@ -161,6 +167,7 @@ def _read(
                 row = int(is_unknown.argmax())
                 batch.refuse(row, column, f"is not a node of {ids.origin}", remedy)
         cells.append((first, own))
+        counts.update(_marks(split, table, batch) if batch else {})
         if batch and label_columns:
             columns = [batch.columns[place] for place in label_columns]
             labels.append((first, Batch(columns, titles, batch.place, batch.notation)))
@@ -173,8 +180,35 @@ def _read(
     ]
     notes.append("; ".join([table.describe(), account(counts), *uses]))
     notes += warnings_of(table.name, counts)
+    if counts["marked", "in"] and (outside := counts["marked", "out"]):
+        notes.append(
+            f"warning: {table.name} marks {counted(outside, 'row')} as not in the {split} split, "
+            "but all its rows are put in it.\nTo use its marks, pass it as --nodes or --labels."
+        )
     header = table.names[column] if table.names else ""
     return _List(split, table, count, cells, labels if label_columns else None, header)
+
+
+def _marks(split: str, table: Table, batch: Batch) -> dict[tuple[str, str], int]:
+    """Count the rows that a list's own columns put in a split, and those that they leave out."""
+    with contextlib.suppress(InputError):  # A column of such a name may mean something else.
+        masks = dict(splits_of(batch, table.guess(SPLIT_NAMES), mask_columns(table)))
+        if (mask := masks.get(split)) is not None:
+            return {("marked", "in"): int(mask.sum()), ("marked", "out"): int((~mask).sum())}
+    return {}
+
+
+def _masked(split: str, table: Table, mask: np.ndarray, rows: NodeIds, ids: NodeIds) -> _List:
+    """Return the list that a mask stands for. `rows` has the id of each of the mask's rows."""
+    ids.shares.refuse(
+        mask & (ids.find(rows.own) < 0),
+        lambda row: (
+            f"{table.name} marks node {rows.show(row)}, which is not in {ids.origin}.\n"
+            "Check --row-order, or list the nodes' ids."
+        ),
+    )
+    first, count = running_total(ids.guard, int(mask.sum()))
+    return _List(split, table, count, [(first, as_text_ids(rows.own.filter(mask)))])
 
 
 def _as_mask(table: Table, shares: Shares) -> np.ndarray | None:

@@ -28,7 +28,9 @@ def require_variety(name: str, shares: Shares, labels: Labels) -> list[str]:
     if labels.task == "classes":
         present = _classes_among(shares, labels, labels.values)
         require_classes(name, present, remedy)
-        return lookalikes("classes", present)
+        is_named = "-1" in present  # Only among numbers does it stand for no label.
+        warning = "warning: the text '-1' is a class.\nIf it means no label, leave its cells empty."
+        return lookalikes("classes", present) + [warning] * is_named
     values = labels.values[labels.known]
     highest = shares.guard.allreduce(np.fmax.reduce(values, initial=-np.inf), "max")
     lowest = shares.guard.allreduce(np.fmin.reduce(values, initial=np.inf), "min")

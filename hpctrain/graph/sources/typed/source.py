@@ -24,6 +24,7 @@ from hpctrain.graph.sources.prefixes import split_prefix
 from hpctrain.graph.sources.source import Edges, EdgeSet, Source
 from hpctrain.graph.sources.table_source import TableSource
 from hpctrain.guard import Guard
+from hpctrain.tables.labels import lookalikes
 from hpctrain.tables.table import Turns
 
 _FEW_RELATIONS = 10
@@ -109,6 +110,7 @@ class TypedSource(Source):
                     )
                 relations |= {entry.relation._replace(name=name) for name in found.relations}
         self.relations = sorted(relations)
+        self.notes += lookalikes("relations", sorted({relation.name for relation in relations}))
         if not relations:
             raise InputError(f"{self.name} has no edges.\nCheck the files.")
 
@@ -177,7 +179,7 @@ class TypedSource(Source):
             ids = nodes[name].ids
             for where, header in source.id_columns if not self.settings.id else ():
                 require_own_type(where, header, name, self._types, self.schema.get("ends", {}))
-            ids.node_type = name
+            ids.node_type, source.listed = name, None
             self.node_types.append(NodeType(name, ids.count, source.width, ids.are_text))
             source.note_unused(ids.count)
             if not source.width:
