@@ -3,6 +3,8 @@
 speed: The whole command on 2 ranks against an older commit, with the edges cut and the balance.
 memory: The largest rank's peak resident memory on 8 ranks against one rank's, each less the peak of
     the same command on a tiny graph.
+
+`--graph tables` is the wide graph as CSV files, with text ids.
 """
 
 import argparse
