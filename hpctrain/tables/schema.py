@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -20,7 +18,7 @@ from hpctrain.errors import InputError
 from hpctrain.guard import Guard
 from hpctrain.guard.limits import BULK_SECONDS
 from hpctrain.storage.files import write_json
-from hpctrain.tables import values
+from hpctrain.tables import differences, values
 from hpctrain.tables.cells import Batch, CellError
 from hpctrain.tables.files import Files
 from hpctrain.tables.labels import Targets
@@ -33,7 +31,6 @@ T = TypeVar("T")
 
 SCHEMA_FILE = "table-schema.json"
 _LABELS = ("label", "target", "y", "class", "category")
-_UNITS = re.compile("[%#$€£¥]")
 _SINCE_VERSION_2 = "version added optional times clocks truths date_order kept known_ids".split()
 
 
@@ -87,11 +84,6 @@ class Survey(Header):
                 total.update(batch.evidence(column) if complete else table.evidence[column])
             found[header] = min(first, file), totals
         return found
-
-
-def _is_empty(batch: Batch, column: int) -> bool:
-    cells = batch.texts(column) if values.is_text(batch.columns[column]) else batch.columns[column]
-    return cells.null_count == len(cells) >= 20
 
 
 def _are_truths(evidence: values.Evidence) -> bool:
@@ -232,10 +224,11 @@ class Layout:
             place for column in self.categorical if (place := places[column]) is not None
         }
         titles = ["" if place is None else table.titles[place] for place in places]
-        notes = Counter(self._differences(table, places))
+        notes = Counter(differences.of_columns(self.names or [], table, places))
+        notes.update(("lacks", self.name(at)) for at in self.features if places[at] is None)
         remedy = "If the column holds categories, name it with --categorical." * labelled
         for column in () if labelled else self.features:
-            if (place := places[column]) is not None and _is_empty(table.sample, place):
+            if (place := places[column]) is not None and differences.is_empty(table.sample, place):
                 what = f"the feature {self.name(column)!r} is empty in the first rows"
                 notes["warning", what] = 1
         is_numbered = not labelled and (self.id is None or places[self.id] is None)
@@ -246,50 +239,13 @@ class Layout:
                 batch = Batch(columns, titles, batch.place, notation, batch.counts + notes, remedy)
                 if batch.counts["gaps", ""] and is_numbered:
                     batch.counts["warning", "empty rows get no prediction and no row number"] = 1
-                self._check_truths(batch)
+                for column in self.truths:
+                    differences.check_truths(batch, column)
                 for column, origin in self.times:
-                    columns[column] = pa.array(self._seconds(batch, column, origin))
+                    seconds = batch.seconds(column)
+                    differences.check_times(batch, column, seconds, origin, column in self.clocks)
+                    columns[column] = pa.array(seconds - origin)
             yield batch
-
-    def _check_truths(self, batch: Batch) -> None:
-        """Access writes true as -1, which a model would take for less than false."""
-        for column in self.truths:
-            numbers, _ = values.parse_numbers(batch.columns[column], batch.notation)
-            if ((numbers < 0) | (numbers > 1)).any():
-                what = "has numbers other than 0 and 1, but training has true and false"
-                batch.counts["warning", f"{batch.titles[column]} {what}"] = 1
-
-    def _seconds(self, batch: Batch, column: int, origin: int) -> np.ndarray:
-        """Return a column's times. Warn if only they, or only those of training, have dates."""
-        seconds = batch.seconds(column)
-        are_clocks = abs(seconds[~np.isnan(seconds)]) < 2 * values.DAY
-        if len(are_clocks) and not pa.types.is_duration(batch.columns[column].type):
-            if origin and are_clocks.all():
-                batch.counts["warning", f"{batch.titles[column]} lacks training's dates"] = 1
-            elif column in self.clocks and not are_clocks.any():
-                batch.counts["warning", f"{batch.titles[column]} has dates, unlike training"] = 1
-        return seconds - origin
-
-    def _differences(self, table: Table, places: list[int | None]) -> Iterator[tuple[str, str]]:
-        """Yield a topic and a detail for each column that a table lacks, adds or renames."""
-        for column in (column for column in self.features if places[column] is None):
-            yield "lacks", self.name(column)
-        names, theirs = self.names or [], table.names or []
-        known = set(map(str.lower, names))
-        for place in sorted(set(range(table.width)).difference(places, table.index)):
-            is_twin = theirs and theirs[place].lower() in known
-            yield "warning" if is_twin else "note", f"{table.titles[place]} is unused"
-        found = [(name, at) for name, at in zip(names, places, strict=False) if at is not None]
-        for name, place in found if theirs else ():
-            if name.lower() != theirs[place].lower():
-                is_alike = _UNITS.findall(name) == _UNITS.findall(theirs[place])
-                yield (
-                    "note" if is_alike else "warning",
-                    f"{table.titles[place]} is read as {name!r}",
-                )
-        if found and not theirs:
-            taken = f"the columns are taken for {listed([name for name, _ in found], 8)}"
-            yield "note" if table.width == self.width else "warning", f"without a header, {taken}"
 
     def categories(self, batch: Batch, column: int, is_training: bool) -> pa.DictionaryArray:
         """Return a column of categories. Its dictionary has null for the missing cells."""

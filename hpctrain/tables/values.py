@@ -168,6 +168,11 @@ def parse_times(array: pa.Array, date_order: str | None) -> tuple[np.ndarray, np
     return seconds, np.flatnonzero(np.isnan(seconds) & as_numpy(pc.is_valid(array)))
 
 
+def are_clocks(seconds: np.ndarray) -> np.ndarray:
+    """Return which times have no date. A zone may move them by up to a day."""
+    return abs(seconds) < 2 * DAY
+
+
 def _with_slashed_months(texts: pa.Array) -> pa.Array:
     """Write 12.2023 as 12/2023 if all cells have that form, which numbers hardly do by chance."""
     if not matches(texts[:99], _DOTTED_MONTH).any():
@@ -242,7 +247,7 @@ def gather_evidence(array: pa.Array, notation: Notation) -> Evidence:
         if not found["mdy"] and len({t[6:8] for t in short}) > 2 * len({t[:2] for t in short}):
             found.update(dmy=1, mdy=1)  # Years vary less than days, so 23-12-18 may be 2023.
         seconds = parse_times(distinct, notation.date_order or date_order_of(found) or "dmy")[0]
-        is_time, found["clock"] = ~np.isnan(seconds), int(counts[abs(seconds) < 2 * DAY].sum())
+        is_time, found["clock"] = ~np.isnan(seconds), int(counts[are_clocks(seconds)].sum())
         years = seconds[is_time].astype("datetime64[s]").astype("datetime64[Y]")
         starts = years.astype("datetime64[s]").astype(np.int64).repeat(counts[is_time])
         found.update(starts.tolist())  # An integer key is the first second of a year.

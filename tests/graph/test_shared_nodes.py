@@ -173,6 +173,9 @@ FAULTS = {
         "nodes": NODES,
         "train": lines("id", "n{}".format).replace("n27", "x27").replace("n39", "x39"),
     },
+    r"nodes.csv, line 29: 'inf' in column 'x' is too large": {
+        "nodes": lines("id,x", lambda row: f"n{row},{'inf' if row in (27, 36) else 0.5}")
+    },
     "more than 5 different texts as labels": {"nodes": lines("id,label", "n{0},c{0}".format)},
     "more than 5 different whole numbers": {"nodes": lines("id,label", "n{0},{0}".format)},
 }

@@ -8,8 +8,6 @@ import pytest
 from reading import load
 from support import call
 
-from hpctrain import InputError
-
 ROWS = [f"{row},{row / 4},{10 * (row % 3)},{row % 2}" for row in range(1, 21)]
 
 
@@ -39,12 +37,12 @@ def test_a_delimiter_at_the_end_of_each_row_shifts_no_column(capsys, mark, heade
     assert capsys.readouterr().err == ""
 
 
-def test_a_column_without_a_name_holds_row_names_only_if_they_differ(capsys):
+def test_a_column_without_a_name_gets_a_warning_if_it_could_hold_row_names(capsys):
     read = load(lines("t.csv", "x,c,y", *ROWS))
     assert read.train.x[:2].tolist() == [[0.25, 10], [0.5, 20]]
     assert "3 names for 4 columns, so the first column is taken" in capsys.readouterr().err
-    with pytest.raises(InputError, match="line 1 has 3 names for 4 columns"):
-        load(lines("t.csv", "x,c,y", *ROWS, ROWS[0]))
+    load(lines("t.csv", "w,x,c,y", *(f"{row}," for row in ROWS)))
+    assert "4 names for 5 columns, so the empty last column is left out" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

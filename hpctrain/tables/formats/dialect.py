@@ -128,7 +128,7 @@ def sniff(
     first = rows[0].cells
     is_named = lines[rows[0].line].startswith('"') or wanted.intersection(map(plain_name, first))
     if is_named and len(first) == trial.width - 1 > 1 and not any(map(is_numeric, first)):
-        _complete_header(name, rows, dialect)
+        _complete_header(rows, dialect)
     titles = 0 if given("skip_rows") is not None else _count_titles(name, rows, dialect)
     start = titles + _find_header(name, rows[titles:], dialect, given("header"), wanted)
     if dialect.names is None and given("header") != "no":
@@ -170,17 +170,18 @@ def _names_one_column(trial: _Trial, wanted: set[str]) -> bool:
     return is_short and names[0] in wanted - {""} and not wanted & below
 
 
-def _complete_header(name: str, rows: list[Record], dialect: Dialect) -> None:
+def _complete_header(rows: list[Record], dialect: Dialect) -> None:
     """The header has one cell too few. Either rows end in a delimiter, or R has named them."""
-    (line, header), body = rows[0], [row.cells for row in rows[1:] if len(row.cells) > 1]
-    if not any(any(cells[len(header) :]) for cells in body):
-        header.append("")
-        return
+    (line, header), body = rows[0], [row.cells for row in rows if len(row.cells) == dialect.width]
     place = f"line {line + 1} has {len(header)} names for {dialect.width} columns"
-    if len({cells[0] for cells in body}) < len(body):
-        raise InputError(f"{name}, {place}.\nGive each column a name.")
-    header.insert(0, "")
-    dialect.warnings.append(f"{place}, so the first column is taken for R's row names")
+    if any(cells[-1] for cells in body):
+        header.insert(0, "")
+        dialect.warnings.append(f"{place}, so the first column is taken for R's row names")
+        return
+    is_numbered = all(cells[0] == str(number) for number, cells in enumerate(body, 1))
+    if is_numbered and not plain_name(header[0]).endswith("id"):
+        dialect.warnings.append(f"{place}, so the empty last column is left out")
+    header.append("")
 
 
 def _choose_delimiter(text: str, delimiter: str | None, quotes: bool, ragged: str | None) -> _Trial:
@@ -236,7 +237,7 @@ def _count_titles(name: str, rows: list[Record], dialect: Dialect) -> int:
         below = rows[number + 1].cells if number + 1 < len(rows) else []
         is_header = len(cells) == width - 1 > 1 and not any(map(is_numeric, cells))
         if is_header and dialect.delimiter != " " and any(map(is_numeric, below)):
-            _complete_header(name, rows[number:], dialect)
+            _complete_header(rows[number:], dialect)
             break
         if all(map(is_numeric, filled)):
             raise InputError(

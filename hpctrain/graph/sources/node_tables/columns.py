@@ -299,6 +299,10 @@ class Columns:
             raise InputError(
                 f"{batch.place(row)}: a feature is missing in {batch.titles[column]}.\nFill it in."
             )
+        if (is_huge := np.abs(rows) > np.finfo(np.float32).max).any():
+            row, entry = np.argwhere(is_huge)[0].tolist()
+            remedy = "Replace it with a number that float32 can hold."
+            batch.refuse(row, self._at([entry])[0], "is too large", remedy)
         return rows
 
     def _ones(self, mine: Turns, width: int) -> Iterator[np.ndarray | None]:
