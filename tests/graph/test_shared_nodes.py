@@ -219,6 +219,20 @@ def test_ids_that_only_the_edges_name_get_a_warning_if_they_look_alike(
     assert found == ([f"warning: {warning}."] if warning else [])
 
 
+@pytest.mark.mpi
+@pytest.mark.parametrize(
+    ("odd", "warns"), [("1.234", True), ("\uff19\uff19", True), ("007", False)]
+)
+def test_numbered_nodes_that_become_text_get_a_warning(comm, shared, odd, warns):
+    with Guard(comm, timeout=60) as guard:
+        if guard.rank == 0:
+            (shared / "e.csv").write_text(lines("src,dst", "{},0".format) + f"\n{odd},0")
+        guard.barrier()
+        source = open_source(None, SourceSettings(edges=(str(shared / "e.csv"),)))
+        partition(guard, source, shared / "store", PartitionSettings(1))
+    assert any(f"ids such as {odd!r} are not plain" in note for note in source.notes) == warns
+
+
 def with_masks(nodes, features=None, **flags):
     def write(folder):
         texts = {

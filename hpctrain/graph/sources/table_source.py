@@ -19,7 +19,7 @@ from hpctrain.graph.sources.end_columns import is_guessed, user_and_item
 from hpctrain.graph.sources.node_tables.columns import Columns
 from hpctrain.graph.sources.node_tables.contents import Contents, read_contents
 from hpctrain.graph.sources.nodes.edge_ids import ids_of_edges, search_edges
-from hpctrain.graph.sources.nodes.id_sets import alike, union
+from hpctrain.graph.sources.nodes.id_sets import alike, formatted_number, union
 from hpctrain.graph.sources.nodes.node_ids import NodeIds
 from hpctrain.graph.sources.nodes.shares import Shares
 from hpctrain.graph.sources.nodes.splits import Members
@@ -163,6 +163,11 @@ class TableSource(Source):
             )
         if found.ids.are_text:
             self.notes += lookalikes("nodes", alike(guard, found.ids.own))
+            if number := formatted_number(guard, found.ids.own):
+                self.notes.append(
+                    f"warning: ids such as {number!r} are not plain numbers, so all ids are text.\n"
+                    "If they are meant as numbers, write them with the digits 0 to 9 alone."
+                )
         names = self.schema.get("edges", [])
         if found.sources:
             self.schema["sources"] = found.sources

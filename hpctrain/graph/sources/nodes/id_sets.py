@@ -13,9 +13,10 @@ import pyarrow.compute as pc
 from hpctrain.graph.sources.ids import by_owner
 from hpctrain.graph.sources.turns import running_total
 from hpctrain.guard import Guard
-from hpctrain.tables.values import as_numpy, is_text
+from hpctrain.tables.values import as_numpy, is_text, matches
 
 _SAMPLES_PER_RANK = 64
+_FORMATTED = r"\p{Nd}+|\d{1,3}([.,'\pZ]\d{3})+"
 
 
 def union(groups: Sequence[pa.Array]) -> pa.Array:
@@ -58,6 +59,15 @@ def alike(guard: Guard, ids: pa.Array) -> list[str]:
     first = pc.min(values.filter(pc.greater(counts, 1)))
     own = first.as_py(), ids.filter(pc.equal(plain, first)).sort()[:2].to_pylist()
     return min(filter(None, guard.allgather(own if first.is_valid else None)), default=("", []))[1]
+
+
+def formatted_number(guard: Guard, ids: pa.Array) -> str | None:
+    """If all text ids are numbers, return one with separators or wide digits. Collective."""
+    if not guard.allreduce(matches(ids[:99], _FORMATTED).all(), "min"):  # This saves time.
+        return None
+    own = pc.min(ids.filter(~matches(ids, "[0-9]+"))).as_py()
+    are_numbers, found = zip(*guard.allgather((matches(ids, _FORMATTED).all(), own)), strict=True)
+    return min(filter(None, found), default=None) if all(are_numbers) else None
 
 
 def in_order(guard: Guard, ids: pa.Array, start: int = 0) -> tuple[int, pa.Array]:
