@@ -19,7 +19,7 @@ import numpy as np
 import xxhash
 
 from hpctrain.exchange import Hosts
-from hpctrain.graph.sources.turns import running_total
+from hpctrain.exchange.totals import running_total
 from hpctrain.guard import Guard
 from hpctrain.guard.placement import my_budget
 from hpctrain.storage.files import Receipt

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from hpctrain.errors import InputError
+from hpctrain.exchange.totals import running_total
 from hpctrain.guard import Guard
 from hpctrain.tables.files import is_turn_of
 from hpctrain.tables.table import Turns
@@ -38,12 +39,6 @@ def failing_together(guard: Guard) -> Iterator[None]:
     except InputError as raised:
         error = raised
     raise_first(guard, guard.rank, error)
-
-
-def running_total(guard: Guard, count: int) -> tuple[int, int]:
-    """Return the sum of `count` over the lower ranks, and over all ranks. Collective."""
-    counts = np.concatenate(guard.allgather(np.array([count], np.int64)))
-    return int(counts[: guard.rank].sum()), int(counts.sum())
 
 
 def in_rounds(guard: Guard, read: Callable[[Turns], Iterator[T | None]]) -> Iterator[T | None]:

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hpctrain.exchange.totals import running_total
 from hpctrain.graph.sources.ids import by_owner
-from hpctrain.graph.sources.turns import running_total
 from hpctrain.guard import Guard
 from hpctrain.tables.values import as_numpy, is_text, matches
 

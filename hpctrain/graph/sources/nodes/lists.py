@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
+from hpctrain.exchange.totals import running_total
 from hpctrain.graph.settings import SourceSettings
 from hpctrain.graph.sources.edge_columns import has_column
 from hpctrain.graph.sources.ids import ID_NAMES, LABEL_NAMES, as_text_ids, show_id
@@ -29,7 +30,6 @@ from hpctrain.graph.sources.turns import (
     numbered_rounds,
     raise_first,
     read_chunks,
-    running_total,
 )
 from hpctrain.tables.cells import Batch
 from hpctrain.tables.files import files_in
