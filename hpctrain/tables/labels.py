@@ -19,7 +19,7 @@ from hpctrain.errors import InputError
 from hpctrain.guard import Guard
 from hpctrain.tables.cells import Batch
 from hpctrain.tables.table import listed
-from hpctrain.tables.values import NO_TEXT, TRUTHS, Evidence, as_numpy, is_text, kind_of
+from hpctrain.tables.values import NO_TEXT, TRUTHS, Evidence, are_truths, as_numpy, is_text, kind_of
 from hpctrain.text import counted, say
 
 MOST_CLASSES = 1 << 20
@@ -74,9 +74,7 @@ class Targets:
     def of(
         cls, evidence: Evidence, task: str | None, strip: str | None, version: int = 2
     ) -> Targets:
-        is_text = (
-            kind_of(evidence, version) != "number" or evidence["truth"] == evidence["cells"] > 0
-        )
+        is_text = kind_of(evidence, version) != "number" or are_truths(evidence)
         if version > 1:  # float64 cannot tell long integers apart, so they are read as text.
             is_few = task == "classes" or evidence["distinct"] <= _MOST_IN_TABLES
             is_text = is_text or bool(evidence["typed"] or (evidence["long"] and is_few))

@@ -86,10 +86,6 @@ class Survey(Header):
         return found
 
 
-def _are_truths(evidence: values.Evidence) -> bool:
-    return evidence["truth"] == evidence["cells"] > 0
-
-
 def _untyped(notation: values.Notation) -> values.Notation:
     return notation._replace(has_nulls=False, has_types=False)
 
@@ -141,7 +137,7 @@ class Layout:
             if column not in unused:
                 (layout.categorical if kind == "text" else layout.numeric).append(column)
                 layout.widths += [] if kind == "text" else [values.vector_width(evidence)]
-                layout.truths += [column] * (kind == "number" and _are_truths(evidence))
+                layout.truths += [column] * (kind == "number" and values.are_truths(evidence))
             if column not in unused and kind == "time":  # float32 is too coarse to count from 1970.
                 years = sorted(key for key in evidence if isinstance(key, int))
                 layout.times.append([column, max(years, key=evidence.__getitem__, default=0)])

@@ -268,6 +268,11 @@ def doubt_about_text(evidence: Evidence) -> str | None:
     return "has text that looks like numbers or dates" if is_figures else None
 
 
+def are_truths(evidence: Evidence) -> bool:
+    """Return whether a column holds only true and false."""
+    return evidence["truth"] == evidence["cells"] > 0
+
+
 def vector_width(evidence: Evidence) -> int:
     """Return the usual length of a column's vectors, or 0 if it holds single values."""
     widths = [key for key in evidence if isinstance(key, tuple) and kind_of(evidence) == "vector"]

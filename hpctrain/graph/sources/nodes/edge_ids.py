@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from hpctrain.errors import InputError
 from hpctrain.graph.graph_types import MOST_RELATIONS
-from hpctrain.graph.sources.ids import whole_numbers
+from hpctrain.graph.sources.ids import as_text_ids, whole_numbers
 from hpctrain.graph.sources.nodes.id_sets import in_order, share_out, union
 from hpctrain.graph.sources.nodes.node_ids import NodeIds
 from hpctrain.graph.sources.nodes.shares import Shares
@@ -45,7 +45,7 @@ class _Distinct:
     def add(self, cells: pa.Array | np.ndarray, describe: Callable[[int], str]) -> None:
         """`describe` gives the place and the text of a cell."""
         cells = pa.array(cells) if isinstance(cells, np.ndarray) else cells
-        ids = as_text(pc.unique(cells)).cast(pa.large_string())
+        ids = as_text_ids(pc.unique(cells))
         if ids.null_count or pc.index(ids, "").as_py() >= 0:
             row = pc.index(as_text(cells).fill_null(""), "").as_py()
             raise InputError(
